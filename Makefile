@@ -1,0 +1,26 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Installed before the rest, to choose a build: make test TORCH=torch==2.13.0
+TORCH ?= torch>=2.11
+BIN := $(VENV)/bin
+
+.PHONY: install quickstart test lint
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+quickstart: install
+	$(BIN)/accelerate launch --num_processes 1 mlmkit train quickstart
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,28 @@
+"""The command line. Commands import their libraries when they run, so that help is immediate."""
+
+import sys
+
+import typer
+
+from mlmkit.cli.console import errors, printable, show_log
+from mlmkit.errors import MlmkitError
+
+app = typer.Typer(
+    help="Pretrain encoders with whole-word masking.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _start() -> None:
+    show_log()
+
+
+def main() -> None:
+    try:
+        app(prog_name="mlmkit")
+    except (MlmkitError, OSError) as error:
+        errors.print(f"error: {printable(str(error))}", style="red")
+        sys.exit(2)

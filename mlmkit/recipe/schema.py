@@ -1,0 +1,344 @@
+"""The typed recipe. Each description here is also the key's entry in the reference and the JSON Schema."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+RECIPE_VERSION = 1
+MAX_LENGTH = 65_535
+
+TokenizerKind = Literal["wordpiece", "byte-bpe", "unigram"]
+DocumentUnit = Literal["line", "paragraph", "file"]
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _seconds(value: Any) -> Any:
+    """Read `90s`, `10m` or `1h30m`; a number is already seconds."""
+    if not isinstance(value, str):
+        return value
+    part = r"\s*(\d+(?:\.\d+)?)\s*([dhms])"
+    if not re.fullmatch(f"(?:{part})+", value):
+        raise ValueError("write a duration with its unit, such as 90s, 10m or 1h30m")
+    return sum(
+        float(n) * {"d": 86400, "h": 3600, "m": 60, "s": 1}[unit] for n, unit in re.findall(part, value)
+    )
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError("no such text encoding") from None
+
+
+def _steps_or_share(value: float) -> float:
+    if value >= 1 and value != int(value):
+        raise ValueError("give a share below 1 or a whole number of steps")
+    return value
+
+
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(gt=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+StepsOrShare = Annotated[float, Field(ge=0), AfterValidator(_steps_or_share)]
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
+Column = Annotated[int, Field(ge=0)] | str
+Strings = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
+Duration = Annotated[Positive, BeforeValidator(_seconds, json_schema_input_type=float | str)]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    def _at_most_one(self, *keys: str) -> None:
+        given = [key for key in keys if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"give only one of {' and '.join(given)}")
+
+
+class Model(Section):
+    pretrained: str | None = None
+    """A hub name or a folder to continue from."""
+    type: str | None = None
+    """A transformers masked-LM type to start from scratch, such as `bert` or `modernbert`."""
+    config_from: str | None = None
+    """From scratch: a hub name, a folder or a `config.json` whose architecture to take."""
+    config: dict[str, Any] = {}
+    """Values for the transformers config, such as `hidden_size`."""
+    new_head: bool = False
+    """Accept a pretrained model that has no masked-LM head, and train one from random weights."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        self._at_most_one("pretrained", "type")
+        self._at_most_one("pretrained", "config_from")
+        if not (self.pretrained or self.type or self.config_from):
+            raise ValueError("give model.pretrained to continue a model, or model.type to start one")
+        return self
+
+
+class TokenizerTraining(Section):
+    kind: TokenizerKind | None = None
+    """The algorithm. Default: `byte-bpe`, or that of `like`."""
+    vocab_size: Count = 32768
+    """Entries in the vocabulary, special tokens included."""
+    like: str | None = None
+    """A tokenizer whose pipeline to keep while learning a new vocabulary."""
+    special_tokens: Strings = []
+    """Your own tokens that always stay whole, such as `<hashtag>`."""
+    lowercase: bool = False
+    """Lowercase the text."""
+    strip_accents: bool = False
+    """Remove accents and other combining marks."""
+    sample_characters: Count = 1_000_000_000
+    """Learn from at most this much text, drawn from the whole corpus."""
+
+
+class TokenizerExtension(Section):
+    count: Count | None = None
+    """Add this many words: those that save the most tokens in the training text."""
+    words: Strings = []
+    """Add these words."""
+
+
+class Tokenizer(Section):
+    pretrained: str | None = None
+    """A hub name, a folder or a vocabulary file. Default: the model's."""
+    train: TokenizerTraining | None = None
+    """Train a tokenizer on `data.train`."""
+    extend: TokenizerExtension | None = None
+    """Add domain words to the pretrained tokenizer."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        self._at_most_one("pretrained", "train")
+        self._at_most_one("train", "extend")
+        return self
+
+
+class Reading(Section):
+    """How text is read. Set under `data` for all sources, or on one source."""
+
+    document: DocumentUnit = "paragraph"
+    """In plain text, what one document is."""
+    column: Column | None = None
+    """The text column: a name, or a position from 0 in a table with no header. Default: `text`."""
+    group_by: Column | None = None
+    """A column whose rows stay on one side of the hold-out, such as a patient or a site."""
+    encoding: Encoding = "utf-8"
+    """The encoding of text files."""
+
+
+class Source(Reading):
+    path: str | None = None
+    """A file, a folder, a glob or a `datasets` folder."""
+    dataset: Any = None
+    """A hub data set's name or, from Python, a `Dataset` object."""
+    subset: str | None = None
+    """The data set's configuration, such as a language."""
+    split: str = "train"
+    """The data set's split."""
+    weight: Positive | None = None
+    """This source's share of the sequences, relative to the other sources' weights."""
+    max_tokens: Count | None = None
+    """Stop reading this source after about this many tokens."""
+    word_refs: str | None = None
+    """A file with one JSON list a document: the positions, counting `[CLS]`, that continue a word."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.path is None) == (self.dataset is None):
+            raise ValueError("a source needs either path or dataset")
+        return self
+
+
+Sources = Annotated[
+    list[Source], BeforeValidator(_listed, json_schema_input_type=list[Source | str] | Source | str)
+]
+
+
+class Data(Reading):
+    train: Sources = Field(min_length=1)
+    """The training text: paths, or sources with settings of their own."""
+    validation: Sources = []
+    """The evaluation text. Default: documents held out from `train`."""
+    holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.05
+    """The share of documents to hold out when there is no `validation`."""
+    holdout_tokens: Count = 250_000
+    """The cap on held-out tokens."""
+    temperature: Positive | None = None
+    """Mix sources in proportion to size ^ (1 / temperature)."""
+    join: bool = False
+    """Fill each sequence with consecutive documents of one file."""
+    max_length: Annotated[int, Field(ge=4, le=MAX_LENGTH)] = 512
+    """Tokens in a sequence, special tokens included. Longer documents are cut between words."""
+    cache_dir: Path | None = None
+    """Where prepared corpora are kept. Default: `$MLMKIT_CACHE`, or `~/.cache/mlmkit`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _share_reading_settings(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        shared = {key: data[key] for key in Reading.model_fields if key in data}
+        sides = {side: _listed(data[side]) for side in ("train", "validation") if data.get(side) is not None}
+        return data | {side: [shared | _source_keys(item) for item in items] for side, items in sides.items()}
+
+    @model_validator(mode="after")
+    def _one_way_to_mix(self) -> Self:
+        weighted = [source.weight is not None for source in self.train]
+        if any(weighted) and (self.temperature or not all(weighted)):
+            raise ValueError("give a weight to every source of data.train, or a temperature and no weights")
+        return self
+
+
+def _source_keys(item: Any) -> dict[str, Any]:
+    if isinstance(item, Source):
+        return {key: getattr(item, key) for key in item.model_fields_set}
+    if isinstance(item, dict):
+        return item
+    return {"dataset": item} if hasattr(item, "column_names") else {"path": str(item)}
+
+
+class Spans(Section):
+    geometric: Rate | None = None
+    """Span lengths are geometric with this p, as in SpanBERT (0.2)."""
+    max_words: Count = 10
+    """The longest geometric span."""
+    weights: list[Annotated[float, Field(ge=0)]] | None = None
+    """Weights of spans of 1, 2, ... words, as in MacBERT (`[4, 3, 2, 1]`)."""
+
+    @model_validator(mode="after")
+    def _one_distribution(self) -> Self:
+        if (self.geometric is None) == (self.weights is None):
+            raise ValueError("give either geometric or weights")
+        return self
+
+
+class Masking(Section):
+    unit: Literal["word", "marker", "token"] = "word"
+    """What is hidden as one."""
+    rate: Rate = 0.15
+    """The share of words to predict."""
+    final_rate: Rate | None = None
+    """Move the rate linearly to this by the last step."""
+    eval_rate: Rate = 0.15
+    """The rate of the fixed evaluation masks."""
+    mask_replace_prob: Share = 0.8
+    """The share of chosen words that become mask tokens."""
+    random_replace_prob: Share = 0.1
+    """The share of chosen words that become random tokens. The rest stay as they are."""
+    replace_per: Literal["word", "token"] = "word"
+    """Whether mask, random or keep is drawn once a word or once a token."""
+    spans: Spans | None = None
+    """Hide runs of neighbouring words."""
+    protect: Strings = []
+    """Tokens that are never hidden."""
+
+
+class Optimizer(Section):
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` takes the hidden matrices, and leaves the rest to AdamW."""
+    lr: Positive | None = None
+    """The peak learning rate. Default: 5e-5 for a continued model, 5e-4 from scratch."""
+    betas: tuple[Beta, Beta] = (0.9, 0.98)
+    """AdamW's β1 and β2."""
+    eps: Positive = 1e-6
+    """AdamW's ε."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    """Decay of the matrices. Norms and biases have none."""
+    clip: Annotated[float, Field(ge=0)] = 1.0
+    """The limit on the gradient's norm; 0 for none."""
+    schedule: Literal["linear", "cosine", "wsd", "constant"] = "linear"
+    """What follows the warm-up. `wsd` holds the peak, then falls as 1 − √."""
+    warmup: StepsOrShare = 0.06
+    """A share of the run if below 1, otherwise steps."""
+    decay: StepsOrShare = 0.2
+    """The falling part of `wsd`: a share of the run if below 1, otherwise steps."""
+
+
+class Training(Section):
+    epochs: Positive | None = None
+    """The length of the run in passes over the corpus. Default for a continued model: 3."""
+    steps: Count | None = None
+    """The length in updates."""
+    tokens: Count | None = None
+    """The length in tokens."""
+    duration: Duration | None = None
+    """The length in training time, such as `10m` or `1h30m`."""
+    batch_size: Count | None = None
+    """Sequences an update, over all ranks. Default: up to 32 (256 from scratch), fewer for a small corpus."""
+    batch_tokens: Count | None = None
+    """Tokens an update on average, over all ranks."""
+    batch_size_per_rank: Count | None = None
+    """Sequences an update for each rank of the first launch."""
+    batch_ramp: StepsOrShare = 0
+    """Grow the batch from an eighth of its size: over a share of the run if below 1, otherwise steps."""
+    micro_batch_tokens: Count | None = None
+    """What one device takes at a time. Default: what fits its memory."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 on a GPU that has it, fp16 on other GPUs and fp32 on CPU."""
+    packing: bool = True
+    """`false` takes the plain padded forward."""
+    compile: bool | Literal["auto"] = "auto"
+    """Use `torch.compile`. `auto`: on a GPU, when the run is long enough to repay it."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass to save memory."""
+    log_every: Count = 10
+    """Steps between lines of `metrics.jsonl`."""
+    eval_every: Annotated[int, Field(ge=0)] = 200
+    """Steps between evaluations, besides those before the first and after the last step; 0 for none at all."""
+    save_every: Annotated[int, Field(ge=0)] = 200
+    """Steps between checkpoints; 0 leaves only those every 30 minutes and at the end."""
+    keep_checkpoints: Annotated[int, Field(ge=1)] = 2
+    """How many checkpoints to keep."""
+    keep_best: bool = False
+    """Export the weights with the lowest held-out loss, not the last."""
+    patience: Count | None = None
+    """End the run after this many evaluations in a row without a new lowest loss."""
+
+    @model_validator(mode="after")
+    def _one_of_each(self) -> Self:
+        self._at_most_one("epochs", "steps", "tokens", "duration")
+        self._at_most_one("batch_size", "batch_tokens", "batch_size_per_rank")
+        if not self.eval_every and (self.keep_best or self.patience):
+            raise ValueError("keep_best and patience need evaluations, but eval_every is 0")
+        return self
+
+
+class Report(Section):
+    samples: Annotated[int, Field(ge=0, le=100)] = 0
+    """Filled-in held-out sentences to show. They put corpus text into `report.html`."""
+    trackers: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(_listed)] = []
+    """Where else to send the metrics."""
+    name: str | None = None
+    """The run's name in trackers. Default: the name of `output_dir`."""
+
+
+class Recipe(Section):
+    """Everything that decides a run."""
+
+    version: Literal[1] = 1
+    """The recipe format's version."""
+    output_dir: Path | None = None
+    """Where the model goes. Default: a folder under `runs/` named after the model and the data."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the initial weights, the order of the data, the masks and the dropout."""
+    model: Model
+    tokenizer: Tokenizer = Tokenizer()
+    data: Data
+    masking: Masking = Masking()
+    optimizer: Optimizer = Optimizer()
+    training: Training = Training()
+    report: Report = Report()

@@ -14,6 +14,17 @@ MAX_LENGTH = 65_535
 TokenizerKind = Literal["wordpiece", "byte-bpe", "unigram"]
 DocumentUnit = Literal["line", "paragraph", "file"]
 
+LENGTH_KEYS = ("epochs", "steps", "tokens", "duration")
+BATCH_KEYS = ("batch_size", "batch_tokens", "batch_size_per_rank")
+
+# By section: a key that an override or an extending recipe sets, and the inherited keys that it replaces.
+ALTERNATIVES: dict[str, dict[str, tuple[str, ...]]] = {
+    "model": {"pretrained": ("type", "config_from", "config"), "type": ("pretrained",), "config_from": ("pretrained",)},
+    "tokenizer": {"pretrained": ("train",), "train": ("pretrained", "extend")},
+    "masking.spans": {"geometric": ("weights",), "weights": ("geometric",)},
+    "training": dict.fromkeys(LENGTH_KEYS, LENGTH_KEYS) | dict.fromkeys(BATCH_KEYS, BATCH_KEYS),
+}
+
 
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
@@ -138,6 +149,10 @@ class Reading(Section):
     """A column whose rows stay on one side of the hold-out, such as a patient or a site."""
     encoding: Encoding = "utf-8"
     """The encoding of text files."""
+    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n ]$')] | None = None
+    """What separates cells in CSV and TSV files. Default: the comma, semicolon, tab or bar found there."""
+    quoted: bool | None = None
+    """`false` if quotes are ordinary characters in CSV and TSV files. Default: they enclose cells."""
 
 
 class Source(Reading):
@@ -310,8 +325,8 @@ class Training(Section):
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:
-        self._at_most_one("epochs", "steps", "tokens", "duration")
-        self._at_most_one("batch_size", "batch_tokens", "batch_size_per_rank")
+        self._at_most_one(*LENGTH_KEYS)
+        self._at_most_one(*BATCH_KEYS)
         if not self.eval_every and (self.keep_best or self.patience):
             raise ValueError("keep_best and patience need evaluations, but eval_every is 0")
         return self
@@ -342,3 +357,15 @@ class Recipe(Section):
     optimizer: Optimizer = Optimizer()
     training: Training = Training()
     report: Report = Report()
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.model.pretrained:
+            if self.tokenizer.train:
+                raise ValueError("a new tokenizer cannot fit pretrained weights: use tokenizer.extend or model.type")
+            return self
+        if not (self.tokenizer.pretrained or self.tokenizer.train):
+            raise ValueError("a model from scratch needs tokenizer.pretrained or tokenizer.train")
+        if all(getattr(self.training, key) is None for key in LENGTH_KEYS):
+            raise ValueError("a run from scratch must state training.epochs, steps, tokens or duration")
+        return self

@@ -1,0 +1,87 @@
+"""Parquet and Arrow files, a batch of rows at a time."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from mlmkit.errors import MlmkitError
+from mlmkit.recipe.schema import Source
+from mlmkit.sources.columns import choose_columns, make_record
+from mlmkit.sources.documents import Record
+from mlmkit.sources.files import file_format
+from mlmkit.sources.streams import BLOCK, COMPRESSIONS, open_bytes, unreadable
+
+_BATCH_ROWS = 256
+
+
+def read_arrow(path: Path, source: Source) -> Iterator[Record]:
+    import pyarrow
+
+    where, number = f"{path}, row", 0
+    try:
+        with _seekable(path) as stream:
+            read = _parquet_batches if file_format(path) == "parquet" else _ipc_batches
+            for batch in read(stream, path, source):
+                for start in range(0, len(batch), _BATCH_ROWS):
+                    columns = [column.to_pylist() for column in batch.slice(start, _BATCH_ROWS).columns]
+                    for text, group in zip(columns[0], columns[-1], strict=True):
+                        number += 1
+                        yield make_record(text, group, source, where, number)
+    except UnicodeDecodeError:
+        raise MlmkitError(
+            f"{path}, rows {number + 1} to {number + _BATCH_ROWS}: a cell is not UTF-8; write the table again"
+        ) from None
+    except (pyarrow.ArrowException, OSError) as error:
+        raise unreadable(path, error) from None
+
+
+@contextmanager
+def _seekable(path: Path) -> Iterator[IO[bytes]]:
+    """These formats keep their index at the end, so a compressed file is unpacked first."""
+    with path.open("rb") as stream:
+        # pandas names a file .parquet.gzip when only its pages are compressed.
+        if path.suffix.lower() not in COMPRESSIONS or stream.peek().startswith(b"PAR1"):
+            yield stream
+            return
+    with tempfile.TemporaryFile() as unpacked:
+        with open_bytes(path) as packed:
+            shutil.copyfileobj(packed, unpacked)
+        unpacked.seek(0)
+        yield unpacked
+
+
+def _parquet_batches(stream: IO[bytes], path: Path, source: Source) -> Iterator[Any]:
+    from pyarrow import parquet
+
+    table = parquet.ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False)
+    names = _wanted(table.schema_arrow, path, source)
+    for batch in table.iter_batches(_BATCH_ROWS, columns=names, use_threads=False):
+        yield batch.select(names)
+
+
+def _ipc_batches(stream: IO[bytes], path: Path, source: Source) -> Iterator[Any]:
+    from pyarrow import ipc
+
+    indexed = stream.read(6) == b"ARROW1"
+    stream.seek(0)
+    table = ipc.open_file(stream) if indexed else ipc.open_stream(stream)
+    names = _wanted(table.schema, path, source)
+    for batch in map(table.get_batch, range(table.num_record_batches)) if indexed else table:
+        yield batch.select(names)
+
+
+def _wanted(schema: Any, path: Path, source: Source) -> list[str]:
+    """The names of the text column and, if there is one, the group column."""
+    strings = [field.name for field in schema if _is_string(field.type)]
+    columns = choose_columns(path, schema.names, strings, source)
+    return [schema.names[position] for position in columns if position is not None]
+
+
+def _is_string(kind: Any) -> bool:
+    from pyarrow import types
+
+    kind = kind.value_type if types.is_dictionary(kind) else kind
+    return types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)

@@ -1,0 +1,135 @@
+"""CSV and TSV. Every cell is a string, so `NA` and `007` stay what they are."""
+
+import csv
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from mlmkit.errors import MlmkitError
+from mlmkit.recipe.schema import Source
+from mlmkit.sources.columns import SAMPLE_ROWS, choose_columns, make_record, plain_name
+from mlmkit.sources.documents import Record
+from mlmkit.sources.files import file_format
+from mlmkit.sources.streams import MAX_RECORD, read_lines, too_long
+
+logger = logging.getLogger(__name__)
+
+_TITLE_ROWS = 10
+_NUMBER = re.compile(r"\s*[-+]?[\d.,]*([eE][-+]?\d+)?\s*")
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def read_delimited(path: Path, source: Source) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    rows = _rows(
+        read_lines(path, source.encoding), source.delimiter or _delimiter(path, source), path, source
+    )
+    sample = list(islice(rows, SAMPLE_ROWS))
+    if not sample:
+        return
+    header = _header(sample, path, source)
+    first, body = (sample[0], sample) if header is None else (sample[header], sample[header + 1 :])
+    if header:
+        logger.warning("%s: the header is on line %d, so what is above it is left out", path, first.line)
+    columns = choose_columns(path, first.cells, [] if header is None else _strings(first, body), source)
+    width, needed = len(first.cells), max(columns.text, columns.group or 0) + 1
+    # Some programs end each row but the header with a delimiter.
+    padded = all(len(cells) > width and not any(cells[width:]) for _, cells in body)
+    where = f"{path}, line"
+    for line, cells in chain(body, rows):
+        if header is not None and cells == first.cells:  # files that were concatenated keep their headers
+            continue
+        if len(cells) != width and not (padded and len(cells) >= needed and not any(cells[width:])):
+            raise MlmkitError(
+                f"{where} {line}: the row has {len(cells)} cells, but line {first.line} has {width}; "
+                "mend the row, quote text that holds a delimiter or a line break, or set data.delimiter"
+            )
+        group = None if columns.group is None else cells[columns.group]
+        yield make_record(cells[columns.text], group, source, where, line)
+
+
+def _rows(lines: Iterable[str], delimiter: str, path: Path, source: Source) -> Iterator[_Row]:
+    """The rows that are not blank."""
+    reader = csv.reader(
+        lines,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if source.quoted is False else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+        strict=True,
+    )
+    line = 1
+    try:
+        for cells in reader:
+            if reader.line_num > line and source.quoted is None and _swallowed_rows(cells, delimiter):
+                raise MlmkitError(
+                    f"{path}, line {line}: a quote opens a cell that runs over what look like other rows; "
+                    "set data.quoted to false if quotes are ordinary characters here, or else to true"
+                )
+            if any(map(str.strip, cells)):
+                yield _Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long(f"{path}, line {line}") from None
+        raise MlmkitError(
+            f"{path}, line {line}: a quoted cell is not closed where it should be; "
+            "mend the row, or set data.quoted to false if quotes are ordinary characters here"
+        ) from None
+
+
+def _swallowed_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether each line of this row would be a full row if quotes meant nothing. Only tabs are that telling."""
+    lines = delimiter.join(cells).split("\n")
+    return delimiter == "\t" and len(cells) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
+
+
+def _delimiter(path: Path, source: Source) -> str:
+    """The delimiter that reveals the header or, failing that, gives rows of one width."""
+    usual = "\t" if file_format(path) == "tsv" else ","
+    lines = list(islice(read_lines(path, source.encoding), SAMPLE_ROWS))
+
+    def evidence(delimiter: str) -> tuple[bool, bool, bool]:
+        rows = [cells for cells in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, cells))]
+        named = any(len(cells) > 1 and _names_text(cells, source) for cells in rows[:_TITLE_ROWS])
+        # The sample's last row may be cut short.
+        widths = {len(cells) for cells in (rows[:-1] if len(lines) == SAMPLE_ROWS else rows)}
+        # Commas in a TSV of one column are prose, however regular.
+        even = usual == "," and len(widths) == 1 and widths != {1}
+        return named, even, delimiter == usual
+
+    return max(",;\t|", key=evidence)
+
+
+def _names_text(cells: list[str], source: Source) -> bool:
+    return plain_name(source.column if isinstance(source.column, str) else "text") in map(plain_name, cells)
+
+
+def _header(sample: list[_Row], path: Path, source: Source) -> int | None:
+    """Which row is the header, if any. Only rows that are less full than it can be titles above it."""
+    filled = [sum(map(bool, cells)) for _, cells in sample]
+    for number, (_, cells) in enumerate(sample[:_TITLE_ROWS]):
+        if _names_text(cells, source) and all(count < filled[number] for count in filled[:number]):
+            return number
+    if isinstance(source.column, int):
+        return None
+    number = next((n for n, count in enumerate(filled[:_TITLE_ROWS]) if count > 1), 0)
+    cells = sample[number].cells
+    numbers = any(cell.strip() and _NUMBER.fullmatch(cell) for cell in cells)
+    prose = len(cells) == 1 and not re.fullmatch(r"[\w.-]+", cells[0].strip(), re.ASCII)
+    return None if source.column is None and (numbers or prose) else number
+
+
+def _strings(header: _Row, body: list[_Row]) -> list[str]:
+    """The columns that hold something other than numbers."""
+    return [
+        name
+        for position, name in enumerate(header.cells)
+        if any(position < len(cells) and not _NUMBER.fullmatch(cells[position]) for _, cells in body)
+    ]

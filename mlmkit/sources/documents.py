@@ -1,0 +1,58 @@
+"""What readers yield, and how a long document is handed on in pieces of a bounded size."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+PIECE = 1 << 16  # characters; a tokenizer needs some hundred times the memory of its input
+CONTEXT = 1 << 10
+
+_LAST_SPACE = re.compile(r".*\S(?=\s)", re.DOTALL)
+
+
+class Record(NamedTuple):
+    """A row's text, or as much of a plain-text document as has been read."""
+
+    text: str
+    group: str | None = None
+    unfinished: bool = False
+
+
+class WordRefs(NamedTuple):
+    """The positions, counting the leading special token, of the tokens that continue a word."""
+
+    positions: list[int]
+    place: str
+
+
+class Document(NamedTuple):
+    """A document or, if it is very long, one piece of it. The pieces' texts add up to the whole."""
+
+    text: str
+    key: str
+    """Documents with the same key stay on one side of the hold-out: the group, or else the opening text."""
+    opens_file: bool = False
+    before: str = ""
+    """The CONTEXT characters before this piece; empty at the start of a document."""
+    after: str = ""
+    """The CONTEXT characters after this piece; empty at the end of a document."""
+    word_refs: WordRefs | None = None
+
+
+def file_documents(records: Iterable[Record]) -> Iterator[Document]:
+    """One file's documents. Where pieces end depends on the text alone, not on how it was read."""
+    opens_file, held, before, key = True, "", "", None
+    for text, group, unfinished in records:
+        text, start = held + text, 0
+        key = group if key is None else key
+        while len(text) - start > PIECE + CONTEXT:
+            space = _LAST_SPACE.match(text, start + PIECE - CONTEXT, start + PIECE)
+            end = space.end() if space else start + PIECE
+            piece = text[start:end]
+            key = piece if key is None else key
+            yield Document(piece, key, opens_file, before, text[end : end + CONTEXT])
+            opens_file, before, start = False, piece[-CONTEXT:], end
+        held = text[start:]
+        if not unfinished:
+            yield Document(held, held if key is None else key, opens_file, before)
+            opens_file, held, before, key = False, "", "", None

@@ -1,0 +1,67 @@
+"""Hub data sets, streamed, and `Dataset` objects."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mlmkit.errors import MlmkitError, first_line
+from mlmkit.recipe.schema import Source
+from mlmkit.sources.columns import mapping_records
+from mlmkit.sources.documents import Record
+
+
+def dataset_name(source: Source) -> str:
+    return (
+        source.dataset if isinstance(source.dataset, str) else f"the {type(source.dataset).__name__} object"
+    )
+
+
+def read_dataset(source: Source) -> Iterator[Record]:
+    import datasets
+
+    name = dataset_name(source)
+    with _explained(source):
+        if isinstance(source.dataset, str):
+            rows = datasets.load_dataset(source.dataset, source.subset, split=source.split, streaming=True)
+        else:
+            rows = _chosen_split(source.dataset, source).with_format(None)
+        yield from mapping_records(enumerate(rows, 1), name, f"{name}, row", source)
+
+
+def dataset_version(source: Source) -> Any:
+    """A JSON value that changes with the data set's content."""
+    import datasets
+    from datasets.fingerprint import Hasher
+
+    with _explained(source):
+        if isinstance(source.dataset, str):
+            builder = datasets.load_dataset_builder(source.dataset, source.subset)
+            files = _chosen_split(builder.config.data_files, source)
+            # A hub file's address holds its commit; a local file's metadata is its modification time.
+            return [source.dataset, builder.config_id, list(files), files.origin_metadata]
+        rows = _chosen_split(source.dataset, source)
+        return rows._fingerprint if isinstance(rows, datasets.Dataset) else Hasher.hash(rows)
+
+
+def _chosen_split(splits: Any, source: Source) -> Any:
+    if not isinstance(splits, dict):
+        return splits
+    if source.split not in splits:
+        raise MlmkitError(
+            f"{dataset_name(source)} has no split {source.split!r}; "
+            f"set split to one of: {', '.join(map(str, splits))}"
+        )
+    return splits[source.split]
+
+
+@contextmanager
+def _explained(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except MlmkitError:
+        raise
+    except Exception as error:  # the network, the file systems and the parsers share no narrower class
+        raise MlmkitError(
+            f"{dataset_name(source)} cannot be read ({first_line(error)}); "
+            "check the data set's name and subset, and the connection"
+        ) from error

@@ -1,0 +1,141 @@
+"""JSON Lines and JSON, one record at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from mlmkit.errors import MlmkitError
+from mlmkit.recipe.schema import Source
+from mlmkit.sources.columns import mapping_records, plain_name
+from mlmkit.sources.documents import Record
+from mlmkit.sources.streams import BLOCK, MAX_RECORD, open_text, read_lines, too_long
+
+_DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string has only one meaning
+_CONTENT = re.compile(r"[^ \t\n\ufeff]")
+
+Numbered = Iterator[tuple[int, Any]]
+
+
+def read_json_lines(path: Path, source: Source) -> Iterator[Record]:
+    return _records(_line_values(path, source.encoding), path, source)
+
+
+def read_json(path: Path, source: Source) -> Iterator[Record]:
+    """An array of records, records one after another, or an object around one array of them."""
+    with open_text(path, source.encoding) as stream:
+        values = _Scanner(stream, path).values()
+        first = list(islice(values, 2))
+        if len(first) == 1 and (wrapped := _unwrap(first[0][1], source)):
+            yield from _records(enumerate(wrapped, 1), path, source, "record")
+        else:
+            yield from _records(chain(first, values), path, source)
+
+
+def _records(values: Numbered, path: Path, source: Source, unit: str = "line") -> Iterator[Record]:
+    rows = ((number, _as_row(value, source)) for number, value in values)
+    return mapping_records(rows, path, f"{path}, {unit}", source)
+
+
+def _as_row(value: Any, source: Source) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list):
+        return {str(position): cell for position, cell in enumerate(value)}
+    return {} if value is None else {_text_name(source): value}
+
+
+def _text_name(source: Source) -> str:
+    return source.column if isinstance(source.column, str) else "text"
+
+
+def _unwrap(value: Any, source: Source) -> list[Any] | None:
+    """The records of `{"data": [...]}` or `{"text": [...]}`; None if the value is itself a record."""
+    if not isinstance(value, dict):
+        return None
+    for name, cell in value.items():
+        if plain_name(name) == plain_name(_text_name(source)):
+            return cell if isinstance(cell, list) else None
+    lists = [cell for cell in value.values() if isinstance(cell, list) and cell]
+    # With several lists, the message about columns names them; a title beside them must not pass for the text.
+    return lists[0] if len(lists) == 1 else [dict.fromkeys(value)] if lists else None
+
+
+def _line_values(path: Path, encoding: str) -> Numbered:
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if line.strip():
+            try:
+                value = _DECODER.decode(line.rstrip())
+            except json.JSONDecodeError as error:
+                raise MlmkitError(
+                    f"{path}, line {number}: not valid JSON at character {error.pos + 1} ({error.msg}); "
+                    "mend the line, or name the file .json if its records span lines"
+                ) from None
+            if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+                raise MlmkitError(f"{path}, line {number}: an array of records; name the file .json")
+            yield number, value
+
+
+class _Scanner:
+    """Feeds the standard decoder one value at a time, so that an array need not fit in memory."""
+
+    def __init__(self, stream: TextIO, path: Path) -> None:
+        self._stream, self._path = stream, path
+        self._text, self._at, self._line = "", 0, 1
+
+    def values(self) -> Numbered:
+        while mark := self._peek():
+            if mark != "[":
+                yield self._value()
+                continue
+            self._advance(self._at + 1)
+            while self._peek() != "]":
+                yield self._value()
+                if self._peek() == ",":
+                    self._advance(self._at + 1)
+                elif self._peek() != "]":
+                    raise self._broken("Expecting ',' or ']'")
+            self._advance(self._at + 1)
+
+    def _peek(self) -> str:
+        """The next character that is not white space; empty at the end of the file."""
+        while not (content := _CONTENT.search(self._text, self._at)):
+            self._advance(len(self._text))
+            if not self._read_more():
+                return ""
+        self._advance(content.start())
+        return content[0]
+
+    def _value(self) -> tuple[int, Any]:
+        self._peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                # The end of a block can only break the last few characters, or a string.
+                cut_off = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
+                if cut_off and self._read_more():
+                    continue
+                self._advance(error.pos)
+                raise self._broken(error.msg) from None
+            if end < len(self._text) or not self._read_more():
+                line = self._line
+                self._advance(end)
+                return line, value
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._at
+        if held > MAX_RECORD:
+            raise too_long(f"{self._path}, line {self._line}")
+        if block := self._stream.read(min(max(BLOCK, held), MAX_RECORD + 1 - held)):
+            self._text, self._at = self._text[self._at :] + block, 0
+        return bool(block)
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _broken(self, cause: str) -> MlmkitError:
+        return MlmkitError(f"{self._path}, line {self._line}: not valid JSON ({cause}); mend the file")

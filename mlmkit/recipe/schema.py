@@ -238,6 +238,8 @@ class Spans(Section):
     def _one_distribution(self) -> Self:
         if (self.geometric is None) == (self.weights is None):
             raise ValueError("give either geometric or weights")
+        if self.weights is not None and not any(self.weights):
+            raise ValueError("at least one of the weights must be above 0")
         return self
 
 
@@ -259,7 +261,16 @@ class Masking(Section):
     spans: Spans | None = None
     """Hide runs of neighbouring words."""
     protect: Strings = []
-    """Tokens that are never hidden."""
+    """Tokens that are never hidden, nor the words that they are part of."""
+
+    @model_validator(mode="after")
+    def _shares_fit(self) -> Self:
+        if self.mask_replace_prob + self.random_replace_prob > 1 + 1e-9:
+            raise ValueError(
+                f"mask_replace_prob ({self.mask_replace_prob}) and random_replace_prob "
+                f"({self.random_replace_prob}) add up to more than 1; lower one of them"
+            )
+        return self
 
 
 class Optimizer(Section):

@@ -1,0 +1,5 @@
+"""Which words to hide, for the trainer and for the library collator."""
+
+from mlmkit.masking.masker import Masker
+
+__all__ = ["Masker"]

@@ -1,0 +1,105 @@
+"""Where words start in text: the definition of a word, on arrays of characters."""
+
+import functools
+import sys
+
+import numpy as np
+import regex
+
+from mlmkit.words.rows import Bools, Ints
+from mlmkit.words.segmenters import Segmenter, word_ends
+
+# The kinds of character. From MARK on, a character's neighbour is not enough to tell where its word ends.
+SPACE, LINE_BREAK, LETTER, SYMBOL, PICTURE, MARK, FLAG_HALF, UNSPACED, IDEOGRAPH = range(9)
+
+# Later lines win, and what none names is a SYMBOL.
+_KINDS = {
+    PICTURE: r"\p{Extended_Pictographic}",
+    LETTER: r"[\p{L}\p{N}]",
+    UNSPACED: r"[[\p{L}\p{N}]&&[\p{scx=Hira}\p{scx=Kana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]]",
+    IDEOGRAPH: r"[[\p{L}\p{Nl}]&&\p{scx=Han}]",
+    FLAG_HALF: r"\p{Regional_Indicator}",
+    # Cf has the joiners and the soft hyphen. Cs is how the bytes of a character cut short are decoded.
+    MARK: r"[\p{M}\p{Cf}\p{Cs}\p{Emoji_Modifier}]",
+    SPACE: r"[\p{White_Space}\u200b]",
+    LINE_BREAK: r"[\n\v\f\r\x85\u2028\u2029]",
+}
+_JOINER, _KEYCAP = 0x200D, 0x20E3
+
+
+@functools.cache
+def _kind_table() -> Ints:
+    characters = _text(np.arange(sys.maxunicode + 1))
+    table = np.full(len(characters), SYMBOL, np.uint8)
+    for kind, pattern in _KINDS.items():
+        for match in regex.finditer(f"{pattern}+", characters, regex.VERSION1):
+            table[match.start() : match.end()] = kind
+    return table
+
+
+def _text(codes: Ints) -> str:
+    return codes.astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
+
+
+def decode(data: bytes) -> tuple[Ints, Ints, Ints]:
+    """Each character's code, kind and length in bytes. A byte that is not UTF-8 counts as a character."""
+    codes = np.frombuffer(data.decode(errors="surrogateescape").encode("utf-32-le", "surrogatepass"), "<u4")
+    widths = np.uint8(1) + (codes >= 0x80) + (codes >= 0x800) + (codes >= 0x10000)
+    widths[_is_stray(codes)] = 1
+    return codes, _kind_table().take(codes), widths
+
+
+def _is_stray(codes: Ints) -> Bools:
+    return codes >> 8 == 0xDC
+
+
+def continues(before: Ints, after: Ints) -> Bools:
+    """Whether two neighbouring characters of these kinds are in one word, all else aside."""
+    return (before == LETTER) & (after == LETTER)
+
+
+def word_openings(codes: Ints, kinds: Ints, segmenter: Segmenter | None, padded_ideographs: bool) -> Bools:
+    """False at each character that continues a word. The text must start with a line break."""
+    attached = kinds == MARK
+    # A mark with nothing to sit on is a letter.
+    attached[1:] &= kinds[:-1] > LINE_BREAK
+    kinds = np.where(kinds == MARK, LETTER, kinds)
+    if attached.any():
+        bases = np.maximum.accumulate(np.where(attached, 0, np.arange(len(kinds))))
+        kinds[bases[attached & (codes == _KEYCAP)]] = SYMBOL
+        kinds = kinds[bases]
+
+    opens = np.ones(len(kinds), bool)
+    opens[1:] = ~continues(kinds[:-1], kinds[1:])
+    opens[1:] &= ~((codes[:-1] == _JOINER) & (kinds[:-1] == PICTURE) & (kinds[1:] == PICTURE))
+    if (halves := (kinds == FLAG_HALF) & ~attached).any():
+        opens &= ~_second_of_pair(halves)
+    if (kinds >= UNSPACED).any():
+        _divide_unspaced(opens, codes, kinds, segmenter, padded_ideographs)
+    return opens & ~attached
+
+
+def _second_of_pair(flags: Bools) -> Bools:
+    count = flags.cumsum()
+    place_in_run = count - np.maximum.accumulate(np.where(flags, 0, count))
+    return flags & (place_in_run % 2 == 0)
+
+
+def _divide_unspaced(
+    opens: Bools, codes: Ints, kinds: Ints, segmenter: Segmenter | None, padded_ideographs: bool
+) -> None:
+    unspaced = (kinds >= UNSPACED) & ~_is_stray(codes)
+    # The tokenizer's own spaces are hidden from the segmenter.
+    padding = np.zeros(len(kinds), bool)
+    if padded_ideographs:
+        beside_ideograph = (kinds[:-2] == IDEOGRAPH) | (kinds[2:] == IDEOGRAPH)
+        padding[1:-1] = (kinds[1:-1] == SPACE) & unspaced[:-2] & unspaced[2:] & beside_ideograph
+    shown = unspaced.copy()
+    shown[:-1] |= unspaced[1:]  # The character before a run becomes its separator.
+    places = np.flatnonzero(shown & ~padding)
+    runs = _text(np.where(unspaced[places], codes[places], ord("\n")))
+
+    opens[unspaced] = False
+    ends = word_ends(runs, segmenter)
+    opens[places[ends[ends < len(places)]]] = True
+    opens[padding] = opens[1:][padding[:-1]]

@@ -1,0 +1,93 @@
+"""The public face of the word rules: ids in, words out."""
+
+from itertools import pairwise
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from mlmkit.errors import MlmkitError
+from mlmkit.words.rows import Bools, Ints, check_rows, flatten, forced_starts, offsets
+from mlmkit.words.rules import MarkerRule, WordRule
+from mlmkit.words.segmenters import Segmenter
+from mlmkit.words.spelling import check_spaces_survive, pads_ideographs, spell_vocabulary
+from mlmkit.words.vocabulary import special_ids, vocabulary_size
+
+Unit = Literal["word", "marker", "token"]
+
+# Rows are taken about this many tokens at a time, which keeps the working arrays small and in the cache.
+_BLOCK_TOKENS = 1 << 16
+
+
+class WordBoundaryDetector:
+    """Groups token ids into words.
+
+    Args:
+        tokenizer: A transformers tokenizer, with any added tokens already in it.
+        unit: `word` for the words of the text, `marker` to start one only where the tokenizer marks
+            one, or `token` for one word a token.
+        segmenter: Divides a run of Chinese, Japanese, Thai, Lao, Khmer or Burmese letters into words,
+            as `jieba.lcut` does. Default: ICU's dictionaries.
+
+    Example:
+        >>> WordBoundaryDetector(bert).word_ids(bert("Unbelievably, yes")["input_ids"])
+        [-1, 0, 0, 0, 0, 0, 1, 2, -1]
+    """
+
+    def __init__(self, tokenizer: Any, unit: Unit = "word", segmenter: Segmenter | None = None) -> None:
+        if unit not in get_args(Unit):
+            raise MlmkitError(f"unit must be word, marker or token, not {unit!r}")
+        if segmenter is not None and not (callable(segmenter) and unit == "word"):
+            raise MlmkitError('a segmenter must be a function from text to words, and needs unit="word"')
+        self.unit = unit
+        self._rule: WordRule | MarkerRule | None = None
+        if unit == "token":
+            size = vocabulary_size(tokenizer)
+        else:
+            pieces = spell_vocabulary(tokenizer)
+            check_spaces_survive(tokenizer, pieces)
+            size = len(pieces)
+            if unit == "word":
+                self._rule = WordRule(pieces, segmenter, pads_ideographs(tokenizer, pieces))
+            else:
+                self._rule = MarkerRule(pieces)
+        self._special = np.zeros(size, bool)
+        self._special[special_ids(tokenizer)] = True
+
+    def word_starts(self, ids: Ints, bounds: Ints) -> Bools:
+        """True at each token that starts a word or a row, at special tokens, and just after them.
+
+        Args:
+            ids: Rows laid end to end, shape (n_tokens,).
+            bounds: Where each row starts and the last one ends, shape (n_rows + 1,).
+        """
+        ids, bounds = np.asarray(ids), np.asarray(bounds, np.int64)
+        check_rows(ids, bounds, len(self._special))
+        if self._rule is None or not len(ids):
+            return np.ones(len(ids), bool)
+        starts = forced_starts(self._special.take(ids), bounds)
+        first_rows = bounds.searchsorted(np.arange(0, len(ids), _BLOCK_TOKENS)).tolist()
+        for first, last in pairwise(sorted({*first_rows, len(bounds) - 1})):
+            block = slice(bounds[first], bounds[last])
+            starts[block] |= self._rule(ids[block], bounds[first : last + 1] - block.start)
+        return starts
+
+    def word_ids(self, input_ids: Any) -> Any:
+        """The word of each token, counted from 0 in each row; -1 at padding and special tokens.
+
+        Takes one row or a batch as a list, array or tensor, and returns the same type and shape.
+        """
+        if isinstance(input_ids, list | tuple):
+            is_batch = len(input_ids) > 0 and np.ndim(input_ids[0]) > 0
+        else:
+            is_batch = np.ndim(input_ids) > 1
+        ids, bounds = flatten(input_ids if is_batch else [input_ids], "input_ids")
+        starts, special = self.word_starts(ids, bounds), self._special.take(ids)
+        count = offsets(starts & ~special)
+        words = np.where(special, -1, count[1:] - 1 - count[bounds[:-1]].repeat(np.diff(bounds)))
+
+        if isinstance(input_ids, list | tuple):
+            return (
+                [words[begin:end].tolist() for begin, end in pairwise(bounds)] if is_batch else words.tolist()
+            )
+        words = words.reshape(input_ids.shape)
+        return input_ids.long().new_tensor(words) if hasattr(input_ids, "new_tensor") else words

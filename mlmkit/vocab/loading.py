@@ -1,0 +1,128 @@
+"""Load, check and repair: three uses of one reading and one set of checks."""
+
+import codecs
+import logging
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlmkit.errors import MlmkitError, first_line
+from mlmkit.vocab import checks
+from mlmkit.vocab.checks.usage import mend_python_only, model_faults, word_faults
+from mlmkit.vocab.classes import auto_tokenizer, is_python_only, named_class
+from mlmkit.vocab.draft import Draft
+from mlmkit.vocab.faults import Fault, UnreadableError
+from mlmkit.vocab.files import Files, locate
+from mlmkit.vocab.measuring import CorpusReport, measure_corpus
+from mlmkit.vocab.pipeline import Json
+from mlmkit.vocab.reading import read_draft
+from mlmkit.vocab.saving import new_folder, save_tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Report:
+    faults: list[Fault]
+    corpus: CorpusReport | None = None
+
+
+def load_tokenizer(name_or_path: str | Path) -> "PreTrainedTokenizerBase":
+    """Load a hub name, a folder or a vocabulary file, checked and ready to train with.
+
+    Faults whose cure changes no valid encoding are mended in memory and logged. Any other that repair can
+    mend raises MlmkitError, with the command to run.
+    """
+    tokenizer, faults = _mended(locate(name_or_path))
+    if stopping := [fault for fault in faults if fault.mended_by == "repair"]:
+        found = "".join(f"\n  {fault}" for fault in stopping)
+        raise MlmkitError(
+            f"the tokenizer {name_or_path} would corrupt the training data:{found}\n"
+            f"Repair it, then use the new folder:\n  {repair_command(name_or_path)}"
+        )
+    for fault in faults:
+        outcome = "Mended in memory" if fault.mended_by else "Not mended"
+        log.warning("tokenizer %s: %s. %s: %s.", name_or_path, fault, outcome, fault.cure)
+    tokenizer.name_or_path = str(name_or_path)
+    return tokenizer
+
+
+def check_tokenizer(
+    name_or_path: str | Path, texts: Iterable[str] | None = None, model: str | Path | None = None
+) -> Report:
+    """Every fault of a tokenizer and, given `texts`, how well it suits them.
+
+    Its ids are compared with the config of `model`, or else with a config.json that lies beside it.
+    """
+    files = locate(name_or_path)
+    config = _model_config(model) if model else None
+    try:
+        tokenizer, faults = _mended(files)
+        faults += [*word_faults(tokenizer), *model_faults(tokenizer, config or files.config("config.json"))]
+    except UnreadableError as error:
+        cure = "put that right, or fetch the files again"
+        return Report([Fault("unreadable", str(error), "nothing can load this tokenizer", cure, None)])
+    return Report(faults, None if texts is None else measure_corpus(tokenizer, texts, _as_shipped(files)))
+
+
+def repair_tokenizer(name_or_path: str | Path, output: str | Path) -> list[Fault]:
+    """Write a mended copy into a new folder. Returns the faults; those without `mended_by` remain."""
+    with new_folder(output) as folder:
+        tokenizer, faults = _mended(locate(name_or_path))
+        save_tokenizer(tokenizer, folder)
+        return [*faults, *word_faults(tokenizer)]
+
+
+def repair_command(name_or_path: str | Path) -> str:
+    output = f"{Path(name_or_path).resolve().stem}-repaired"
+    return shlex.join(["mlmkit", "tokenizer", "repair", str(name_or_path), "--output", output])
+
+
+def _mended(files: Files) -> tuple["PreTrainedTokenizerBase", list[Fault]]:
+    if _python_only(files):
+        tokenizer = auto_tokenizer(files.origin)
+        return tokenizer, list(mend_python_only(tokenizer))
+    draft = read_draft(files)
+    faults = [*_byte_order_marks(files), *checks.mend(draft)]
+    try:
+        return draft.build(), faults
+    except Exception as error:  # The tokenizers library raises nothing more specific.
+        raise UnreadableError(f"{files.vocabulary} cannot be loaded: {first_line(error)}") from error
+
+
+def _as_shipped(files: Files) -> Draft | None:
+    """The tokenizer with only those faults mended that keep it from running."""
+    if _python_only(files):
+        return None
+    draft = read_draft(files)
+    for check in checks.TO_RUN:
+        list(check(draft))
+    return draft
+
+
+def _python_only(files: Files) -> bool:
+    name = named_class(files.config("tokenizer_config.json"), files.config("config.json"))
+    return name is not None and is_python_only(name)
+
+
+def _byte_order_marks(files: Files) -> Iterable[Fault]:
+    for path in filter(None, (files.vocabulary, files.merges, *files.configs.values())):
+        if path.is_file() and path.read_bytes().startswith(codecs.BOM_UTF8):
+            yield Fault(
+                "byte-order-mark",
+                f"{path.name} starts with a byte-order mark",
+                "transformers refuses the file or misreads its first entry",
+                "drop the mark",
+                "loading",
+            )
+
+
+def _model_config(model: str | Path) -> Json:
+    if config := locate(model).config("config.json"):
+        return config
+    raise MlmkitError(f"{model} has no config.json; give a model's hub name or folder")

@@ -1,0 +1,48 @@
+"""Writing a tokenizer so that AutoTokenizer reads back the same one."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlmkit import atomic
+from mlmkit.errors import MlmkitError
+from mlmkit.vocab.classes import is_faithful, named_class
+from mlmkit.vocab.draft import GENERIC_CLASS, Draft, has_pipeline
+from mlmkit.vocab.files import read_json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def save_tokenizer(tokenizer: "PreTrainedTokenizerBase | Draft", folder: str | Path) -> None:
+    """Write into an existing folder. Save the model there first: its config decides which inputs it gets."""
+    folder = Path(folder)
+    if isinstance(tokenizer, Draft):
+        draft = tokenizer
+    elif has_pipeline(tokenizer):
+        draft = Draft.of(tokenizer)
+    else:
+        tokenizer.save_pretrained(folder)
+        return
+    settings = dict(draft.settings)
+    # A named class is worth keeping, since options such as add_prefix_space work only through it.
+    if not (named_class(settings, {}) and is_faithful(draft)):
+        settings["tokenizer_class"] = GENERIC_CLASS
+    model_config = folder / "config.json"
+    if model_config.is_file() and (read_json(model_config).get("type_vocab_size") or 0) < 2:
+        settings["model_input_names"] = ["input_ids", "attention_mask"]
+    atomic.write_text(folder / "tokenizer.json", draft.to_json())
+    config = json.dumps(settings, ensure_ascii=False, indent=2, sort_keys=True)
+    atomic.write_text(folder / "tokenizer_config.json", config + "\n")
+
+
+@contextmanager
+def new_folder(path: str | Path) -> Iterator[Path]:
+    """Yield a folder that becomes `path` if the block succeeds. Refuses, at once, one that holds anything."""
+    target = Path(path).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise MlmkitError(f"{path} already exists and is not an empty folder; choose another output")
+    with atomic.staged_folder(target) as staging:
+        yield staging

@@ -156,6 +156,10 @@ def check_spaces_survive(tokenizer: Any, pieces: list[bytes]) -> None:
 
 def pads_ideographs(tokenizer: Any, pieces: list[bytes]) -> bool:
     """Whether the tokenizer puts spaces of its own around each Chinese character, as BERT's does."""
-    if tokenizer.unk_token_id is None and getattr(tokenizer, "is_fast", False):
-        return False
-    return len(_respelled(tokenizer, pieces, "日本")) > 1
+    word = "日本"
+    normalizer = getattr(getattr(tokenizer, "backend_tokenizer", None), "normalizer", None)
+    if normalizer is not None and len(normalizer.normalize_str(word).split()) > 1:
+        return True
+    # An unknown token would look like a split, so ask only a tokenizer that has both characters.
+    known = {character.encode() for character in word} <= set(map(bytes.strip, pieces))
+    return known and len(_respelled(tokenizer, pieces, word)) > 1

@@ -1,7 +1,9 @@
 """A source as one stream of documents."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from mlmkit.recipe.schema import Source
 from mlmkit.sources.arrow import read_arrow
@@ -12,6 +14,8 @@ from mlmkit.sources.hub import dataset_name, read_dataset
 from mlmkit.sources.json_files import read_json, read_json_lines
 from mlmkit.sources.text import read_python_docs, read_text
 from mlmkit.sources.word_refs import with_word_refs
+
+PART_BYTES = 128 << 20
 
 _READERS = {
     "text": read_text,
@@ -28,25 +32,43 @@ def source_name(source: Source) -> str:
     return source.path or dataset_name(source)
 
 
+class Part(NamedTuple):
+    """A stretch of a source that can be read without reading what comes before it."""
+
+    source: Source
+    files: list[Path]
+    bytes_before: int
+
+    def read(self) -> Iterator[Document]:
+        """Its documents, with an empty one for each row that has no text."""
+        documents = chain.from_iterable(map(file_documents, self._records()))
+        refs = self.source.word_refs
+        return with_word_refs(documents, Path(refs).expanduser()) if refs else documents
+
+    def _records(self) -> Iterator[Iterator[Record]]:
+        if self.source.dataset is not None:
+            yield read_dataset(self.source)
+        elif self.source.path == PYTHON_DOCS:
+            yield read_python_docs()
+        for path in self.files:
+            yield _READERS[file_format(path)](path, self.source)
+
+
+def split_source(source: Source) -> list[Part]:
+    """The source as groups of files, or whole if a token limit or word references count from its start."""
+    parts, size = [Part(source, [], 0)], 0
+    for path in list_files(source).files:
+        if size - parts[-1].bytes_before >= PART_BYTES and not (source.max_tokens or source.word_refs):
+            parts.append(Part(source, [], size))
+        parts[-1].files.append(path)
+        size += path.stat().st_size
+    return parts
+
+
 def read_documents(source: Source) -> Iterator[Document]:
     """The source's documents, in order. One of over about 65,000 characters comes in pieces.
 
     >>> [document.text for document in read_documents(Source(path="two-paragraphs.txt"))]
     ['The first.', 'The second.']
     """
-    return (document for document in read_all(source) if document.text)
-
-
-def read_all(source: Source) -> Iterator[Document]:
-    """Like `read_documents`, with an empty document for each row that has no text."""
-    documents = (document for records in _files(source) for document in file_documents(records))
-    return with_word_refs(documents, Path(source.word_refs).expanduser()) if source.word_refs else documents
-
-
-def _files(source: Source) -> Iterator[Iterator[Record]]:
-    if source.dataset is not None:
-        yield read_dataset(source)
-    elif source.path == PYTHON_DOCS:
-        yield read_python_docs()
-    for path in list_files(source).files:
-        yield _READERS[file_format(path)](path, source)
+    return (document for part in split_source(source) for document in part.read() if document.text)

@@ -1,0 +1,101 @@
+"""Cutting a stream of documents into sequences at word boundaries."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mlmkit.corpus.encoding import OPENS_DOCUMENT, OPENS_FILE, DocumentEncoder, content_key
+from mlmkit.corpus.shard import Block
+from mlmkit.corpus.spans import bounds_of, positions
+from mlmkit.recipe.schema import Data
+
+
+class Cut(NamedTuple):
+    """Sequences, without special tokens: where each is in its stream, and their tokens end to end."""
+
+    positions: np.ndarray
+    lengths: np.ndarray
+    ids: np.ndarray
+    starts: np.ndarray
+
+    def select(self, wanted: np.ndarray) -> "Cut":
+        tokens = np.repeat(wanted, self.lengths)
+        return Cut(self.positions[wanted], self.lengths[wanted], self.ids[tokens], self.starts[tokens])
+
+    def keys(self) -> np.ndarray:
+        rows = np.split(self.ids, bounds_of(self.lengths)[1:])[:-1]
+        return np.array([content_key(row.tobytes()) for row in rows], np.uint32)
+
+
+class Stream:
+    """The tokens of one side of the hold-out, as if they lay end to end.
+
+    `runs` maps the stream back onto the shards, so that a sequence can pass over a held-out document or
+    into the next shard and still be just a position and a length.
+    """
+
+    def __init__(self, encoder: DocumentEncoder, data: Data) -> None:
+        self.runs: list[tuple[int, Path, int]] = []
+        """From this position on, the stream is that shard from that offset on."""
+        self._dtype, self._separator = encoder.dtype, encoder.separator
+        self._room = data.max_length - len(encoder.prefix) - len(encoder.suffix)
+        self._boundary = OPENS_FILE if data.join else OPENS_DOCUMENT
+        self._units = 0  # documents or, with `join`, files seen so far
+        self._last_unit = 0
+        self._next: tuple[Path, int] | None = None  # where the last run would go on
+        # The last sequence, which the next block may add to.
+        self._position, self._ids, self._starts = 0, np.empty(0, self._dtype), np.empty(0, bool)
+
+    def add(self, block: Block, wanted: np.ndarray) -> Cut:
+        """Append the wanted rows of a block, and return the sequences that are now complete."""
+        units = self._units + np.cumsum(block.rows["flags"] & self._boundary != 0)
+        self._units = units[-1]
+        sizes = block.rows["tokens"].astype(np.int64)
+        wanted = wanted & (sizes > 0)
+        if not wanted.any():
+            return self._take(np.empty(0, np.int64), np.empty(0, np.int64), 0)
+        offsets = len(self._ids) + bounds_of(sizes[wanted])[:-1]
+        self._note_runs(block, bounds_of(sizes)[:-1][wanted], sizes[wanted], offsets)
+        opens = offsets[np.diff(units[wanted], prepend=self._last_unit) != 0]
+        self._last_unit = units[wanted][-1]
+
+        ids, starts = block.tokens(self._dtype)
+        tokens = np.repeat(wanted, sizes)
+        self._ids, self._starts = np.append(self._ids, ids[tokens]), np.append(self._starts, starts[tokens])
+        edges = self._edges(np.union1d([0, len(self._ids)], opens))
+        return self._take(edges[:-2], edges[1:-1], edges[-2])
+
+    def finish(self) -> Cut:
+        """The last sequence of a source."""
+        edges = np.unique([0, len(self._ids)])
+        return self._take(edges[:-1], edges[1:], edges[-1])
+
+    def _note_runs(self, block: Block, in_block: np.ndarray, sizes: np.ndarray, offsets: np.ndarray) -> None:
+        in_shard = block.offset + in_block
+        jumps = np.append(self._next != (block.shard, in_shard[0]), np.diff(in_shard) != sizes[:-1])
+        for offset, stored in zip(offsets[jumps].tolist(), in_shard[jumps].tolist(), strict=True):
+            self.runs.append((self._position + offset, block.shard, stored))
+        self._next = block.shard, in_shard[-1] + sizes[-1]
+
+    def _edges(self, bounds: np.ndarray) -> np.ndarray:
+        """`bounds`, and as few cuts as make everything between them fit."""
+        starts, cuts = self._starts.tobytes(), []
+        long = np.diff(bounds) > self._room
+        for at, stop in zip(bounds[:-1][long].tolist(), bounds[1:][long].tolist(), strict=True):
+            while stop - at > self._room:
+                last_word = starts.rfind(1, at + 1, at + self._room + 1)
+                at = last_word if last_word > 0 else at + self._room  # a word longer than a sequence
+                cuts.append(at)
+        return np.union1d(bounds, np.array(cuts, np.int64))
+
+    def _take(self, begins: np.ndarray, ends: np.ndarray, consumed: int) -> Cut:
+        if self._separator is not None:  # beside a sequence's own special tokens it separates nothing
+            begins = begins + (self._ids[begins] == self._separator)
+            ends = ends - (self._ids[ends - 1] == self._separator)
+            begins, ends = begins[begins < ends], ends[begins < ends]
+        tokens = positions(begins, ends - begins)
+        cut = Cut(self._position + begins, ends - begins, self._ids[tokens], self._starts[tokens])
+        self._position += int(consumed)
+        self._ids, self._starts = self._ids[consumed:], self._starts[consumed:]
+        return cut

@@ -1,0 +1,112 @@
+"""Documents to token ids and word starts."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlmkit.corpus.spans import bounds_of, positions
+from mlmkit.errors import MlmkitError
+from mlmkit.sources import CONTEXT, Document
+from mlmkit.vocab import TextEncoder
+from mlmkit.words import WordBoundaryDetector, vocabulary_size
+
+# One row for each document, or piece of a long one.
+ROW = np.dtype([("key", "<u4"), ("tokens", "<u4"), ("flags", "u1")])
+OPENS_DOCUMENT, OPENS_FILE, BLANK = 1, 2, 4
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    starts: np.ndarray
+    rows: np.ndarray
+
+
+def content_key(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=4).digest(), "little")
+
+
+class DocumentEncoder:
+    """With `join`, each document ends in the separator, so that a joined sequence is one stretch of ids."""
+
+    def __init__(self, tokenizer: Any, unit: str, join: bool) -> None:
+        self._tokenizer, self._unit = tokenizer, unit
+        self._text = TextEncoder(tokenizer)
+        self.prefix, self.suffix = [int(i) for i in self._text.prefix], [int(i) for i in self._text.suffix]
+        self.separator = self.suffix[0] if join and self.suffix else None
+        self.unknown: int | None = tokenizer.unk_token_id
+        self.vocabulary = vocabulary_size(tokenizer)
+        self.dtype = np.dtype("<u2" if self.vocabulary <= 1 << 16 else "<u4")
+        self.settings = [self._text.fingerprint, unit, self.separator]
+
+    @cached_property
+    def _words(self) -> WordBoundaryDetector:
+        return WordBoundaryDetector(self._tokenizer, self._unit)
+
+    @cached_property
+    def _words_before_refs(self) -> WordBoundaryDetector:
+        """Reference files leave out the tokens that say by their `##` that they continue a word."""
+        marked = self._tokenizer.convert_tokens_to_string(["a", "##b"]) == "ab"
+        return WordBoundaryDetector(self._tokenizer, "marker" if marked else "token")
+
+    def encode(self, documents: Sequence[Document]) -> Encoded:
+        ids, bounds = self._text.encode([piece.before + piece.text + piece.after for piece in documents])
+        if self._unit != "token" and any(document.word_refs for document in documents):
+            starts = self._words_before_refs.word_starts(ids, bounds)
+            self._apply_refs(documents, starts, bounds)
+        else:
+            starts = self._words.word_starts(ids, bounds)
+        lengths = np.diff(bounds)
+        if any(piece.before or piece.after for piece in documents):
+            first, lengths = self._without_context(documents, bounds)
+            own = positions(first, lengths)
+            ids, starts = ids[own], starts[own]
+
+        opens = np.array([not piece.before for piece in documents])
+        closes = np.array([not piece.after for piece in documents])
+        blank = opens & closes & (lengths == 0)
+        if self.separator is not None:
+            ends = bounds_of(lengths)[1:][closes & ~blank]
+            ids, starts = np.insert(ids, ends, self.separator), np.insert(starts, ends, True)
+            lengths = lengths + (closes & ~blank)
+
+        rows = np.empty(len(documents), ROW)
+        rows["key"] = [content_key(document.key.encode()) for document in documents]
+        rows["tokens"] = lengths
+        opens_file = np.array([document.opens_file for document in documents])
+        rows["flags"] = opens * OPENS_DOCUMENT + opens_file * OPENS_FILE + blank * BLANK
+        return Encoded(ids.astype(self.dtype), starts, rows)
+
+    def _without_context(
+        self, pieces: Sequence[Document], bounds: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Where each piece's own tokens begin, and how many there are.
+
+        Tokenizers treat the ends of a text specially, so both neighbours encode the text around a seam,
+        where they agree with each other and with the whole document, and each keeps its side.
+        """
+        first, stop = bounds[:-1].copy(), bounds[1:].copy()
+        for number, piece in enumerate(pieces):
+            if piece.before:
+                first[number] += self._around_seam(piece.before, piece.text[:CONTEXT])[0]
+            if piece.after:
+                stop[number] -= self._around_seam(piece.text[-CONTEXT:], piece.after)[1]
+        return first, np.maximum(stop - first, 0)
+
+    def _around_seam(self, left: str, right: str) -> tuple[int, int]:
+        """How the tokens of `left + right` divide between the two sides."""
+        on_left, together = np.diff(self._text.encode([left, left + right])[1])
+        return min(on_left, together), max(together - on_left, 0)
+
+    def _apply_refs(self, documents: Sequence[Document], starts: np.ndarray, bounds: np.ndarray) -> None:
+        for document, start, stop in zip(documents, bounds[:-1], bounds[1:], strict=True):
+            if refs := document.word_refs:
+                tokens = [position - len(self.prefix) for position in refs.positions]
+                if not all(0 < token < stop - start for token in tokens):
+                    raise MlmkitError(
+                        f"{refs.place}: a position is not among tokens 2 to {stop - start} of its line; "
+                        "make the file from this text with this tokenizer"
+                    )
+                starts[start:stop][tokens] = False

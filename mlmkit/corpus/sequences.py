@@ -1,0 +1,81 @@
+"""The training or validation sequences of a prepared corpus."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mlmkit.corpus.order import mixed, shuffled
+from mlmkit.corpus.spans import bounds_of, positions
+from mlmkit.corpus.store import Store
+
+
+class Rows(NamedTuple):
+    """Sequences end to end: number i is `ids[bounds[i] : bounds[i + 1]]`."""
+
+    ids: np.ndarray
+    """int64, with each sequence's special tokens."""
+    starts: np.ndarray
+    """bool: True where a word starts, and at special tokens."""
+    bounds: np.ndarray
+    """int64, one more than there are sequences."""
+
+
+class Sequences:
+    """Numbered sequences, and the order in which to train on them.
+
+    >>> rows = corpus.train.read(corpus.train.draw(step * 32, (step + 1) * 32, seed=0))
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        sources: Sequence[Mapping[str, int]],
+        shares: Sequence[float] | None,
+        prefix: Sequence[int],
+        suffix: Sequence[int],
+    ) -> None:
+        self._store, self._shares, self._prefix, self._suffix = store, shares, prefix, suffix
+        self._sizes = [source["sequences"] for source in sources]
+        self._special = len(prefix) + len(suffix)
+        tokens = [source["tokens"] for source in sources]
+        if shares:
+            tokens = [
+                round(len(self) * p * n / size)
+                for p, n, size in zip(shares, tokens, self._sizes, strict=True)
+            ]
+        self.tokens = sum(tokens) + len(self) * self._special
+        """Tokens an epoch, special tokens included; when sources are mixed, the expected number."""
+
+    def __len__(self) -> int:
+        return sum(self._sizes)
+
+    def draw(self, start: int, stop: int, seed: int) -> np.ndarray:
+        """The sequences at positions `start` to `stop` of an endless stream of shuffled epochs."""
+        wanted = np.arange(start, stop, dtype=np.int64)
+        if self._shares:
+            return mixed(wanted, self._sizes, self._shares, seed)
+        return shuffled(wanted, len(self), seed)
+
+    def lengths(self, indices: ArrayLike) -> np.ndarray:
+        """Special tokens included."""
+        return self._locate(indices)[1] + self._special
+
+    def read(self, indices: ArrayLike) -> Rows:
+        places, lengths = self._locate(indices)
+        bounds = bounds_of(lengths + self._special)
+        ids, starts = np.empty(bounds[-1], np.int64), np.ones(bounds[-1], bool)
+        first = bounds[:-1] + len(self._prefix)
+        text = positions(first, lengths)
+        ids[text], starts[text] = self._store.read(places, lengths)
+        starts[first] = True  # even in the middle of a word that is longer than a sequence
+        ids[bounds[:-1, None] + np.arange(len(self._prefix))] = self._prefix
+        ids[bounds[1:, None] + np.arange(-len(self._suffix), 0)] = self._suffix
+        return Rows(ids, starts, bounds)
+
+    def _locate(self, indices: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        numbers = np.asarray(indices, np.int64)
+        if np.any((numbers < 0) | (numbers >= len(self))):
+            raise IndexError(f"there are {len(self)} sequences")
+        return self._store.locate(numbers)

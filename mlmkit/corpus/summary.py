@@ -1,0 +1,47 @@
+"""What a prepared corpus holds. It names no text and no path, so it may go into reports and model cards."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The first five describe the training side. Token counts leave out special tokens."""
+
+    documents: int
+    sequences: int
+    tokens: int
+    words: int
+    unknown_rate: float
+    skipped_documents: int
+    """Rows whose text is null or blank, or comes to no tokens."""
+    skipped_files: int
+    """Files in the sources' folders that were not taken for data."""
+    held_out_documents: int
+    """0 if documents were too large, and sequences were held out instead."""
+    held_out_sequences: int
+    held_out_tokens: int
+
+    def __str__(self) -> str:
+        sentences = [
+            f"Training: {_count(self.documents, 'document')} in {_count(self.sequences, 'sequence')}, "
+            f"{_count(self.tokens, 'token')} ({self.unknown_rate:.2%} unknown), {_count(self.words, 'word')}."
+        ]
+        if self.held_out_sequences:
+            documents = (
+                f"{_count(self.held_out_documents, 'document')} in " if self.held_out_documents else ""
+            )
+            sentences.append(
+                f"Validation: {documents}{_count(self.held_out_sequences, 'sequence')}, "
+                f"{_count(self.held_out_tokens, 'token')}."
+            )
+        else:
+            sentences.append("No validation set.")
+        if self.skipped_documents:
+            sentences.append(f"Skipped {_count(self.skipped_documents, 'document')} with no text.")
+        if self.skipped_files:
+            sentences.append(f"Skipped {_count(self.skipped_files, 'file')} not taken for data.")
+        return " ".join(sentences)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

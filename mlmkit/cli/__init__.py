@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from mlmkit.cli import tokenizer
 from mlmkit.cli.console import errors, printable, show_log
 from mlmkit.errors import MlmkitError
 
@@ -13,6 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(tokenizer.app, name="tokenizer")
 
 
 @app.callback()

@@ -121,6 +121,16 @@ class TokenizerExtension(Section):
     """Add this many words: those that save the most tokens in the training text."""
     words: Strings = []
     """Add these words."""
+    words_file: Path | None = None
+    """Add the words in this UTF-8 file, one a line."""
+    sample_characters: Count = 50_000_000
+    """Choose the `count` words from at most this much text, drawn from the whole corpus."""
+
+    @model_validator(mode="after")
+    def _something_to_add(self) -> Self:
+        if not (self.count or self.words or self.words_file):
+            raise ValueError("say what to add: give count, words or words_file")
+        return self
 
 
 class Tokenizer(Section):

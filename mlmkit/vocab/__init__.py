@@ -1,12 +1,12 @@
 """Load, check, repair, train and extend tokenizers."""
 
-from mlmkit.vocab.checks.usage import model_faults
 from mlmkit.vocab.encoder import TextEncoder
+from mlmkit.vocab.extending import extend_tokenizer
 from mlmkit.vocab.faults import Fault
-from mlmkit.vocab.loading import Report, check_tokenizer, load_tokenizer, repair_tokenizer
+from mlmkit.vocab.loading import Report, check_tokenizer, load_tokenizer, repair_command, repair_tokenizer
 from mlmkit.vocab.measuring import CorpusReport, measure_corpus
-from mlmkit.vocab.saving import save_tokenizer
-from mlmkit.vocab.training import train_tokenizer
+from mlmkit.vocab.saving import new_folder, save_tokenizer
+from mlmkit.vocab.training import train_draft, train_tokenizer
 
 __all__ = [
     "CorpusReport",
@@ -14,10 +14,13 @@ __all__ = [
     "Report",
     "TextEncoder",
     "check_tokenizer",
+    "extend_tokenizer",
     "load_tokenizer",
     "measure_corpus",
-    "model_faults",
+    "new_folder",
+    "repair_command",
     "repair_tokenizer",
     "save_tokenizer",
+    "train_draft",
     "train_tokenizer",
 ]

@@ -23,6 +23,16 @@ class Fault:
         return f"{self.kind}: {self.problem}, so {self.effect}"
 
 
+def inseparable_words(problem: str) -> Fault:
+    return Fault(
+        "words-not-separable",
+        problem,
+        "whole words cannot be told apart",
+        "train a new tokenizer with `mlmkit tokenizer train`, or mask with `masking.unit: token`",
+        None,
+    )
+
+
 class UnreadableError(MlmkitError):
     """The files are there, but no tokenizer can be made of them."""
 

@@ -19,6 +19,7 @@ from mlmkit.vocab.measuring import CorpusReport, measure_corpus
 from mlmkit.vocab.pipeline import Json
 from mlmkit.vocab.reading import read_draft
 from mlmkit.vocab.saving import new_folder, save_tokenizer
+from mlmkit.words import vocabulary_size
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -62,11 +63,11 @@ def check_tokenizer(
     files = locate(name_or_path)
     config = _model_config(model) if model else None
     try:
-        tokenizer, faults = _mended(files)
-        faults += [*word_faults(tokenizer), *model_faults(tokenizer, config or files.config("config.json"))]
+        tokenizer, faults = _mended(files, config)
     except UnreadableError as error:
         cure = "put that right, or fetch the files again"
         return Report([Fault("unreadable", str(error), "nothing can load this tokenizer", cure, None)])
+    faults += word_faults(tokenizer)
     return Report(faults, None if texts is None else measure_corpus(tokenizer, texts, _as_shipped(files)))
 
 
@@ -83,16 +84,18 @@ def repair_command(name_or_path: str | Path) -> str:
     return shlex.join(["mlmkit", "tokenizer", "repair", str(name_or_path), "--output", output])
 
 
-def _mended(files: Files) -> tuple["PreTrainedTokenizerBase", list[Fault]]:
+def _mended(files: Files, model_config: Json | None = None) -> tuple["PreTrainedTokenizerBase", list[Fault]]:
     if _python_only(files):
         tokenizer = auto_tokenizer(files.origin)
-        return tokenizer, list(mend_python_only(tokenizer))
-    draft = read_draft(files)
-    faults = [*_byte_order_marks(files), *checks.mend(draft)]
-    try:
-        return draft.build(), faults
-    except Exception as error:  # The tokenizers library raises nothing more specific.
-        raise UnreadableError(f"{files.vocabulary} cannot be loaded: {first_line(error)}") from error
+        size, faults = vocabulary_size(tokenizer), list(mend_python_only(tokenizer))
+    else:
+        draft = read_draft(files)
+        size, faults = draft.next_id(), [*_byte_order_marks(files), *checks.mend(draft)]
+        try:
+            tokenizer = draft.build()
+        except Exception as error:  # The tokenizers library raises nothing more specific.
+            raise UnreadableError(f"{files.vocabulary} cannot be loaded: {first_line(error)}") from error
+    return tokenizer, [*faults, *model_faults(tokenizer, size, model_config or files.config("config.json"))]
 
 
 def _as_shipped(files: Files) -> Draft | None:

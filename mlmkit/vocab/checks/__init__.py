@@ -18,6 +18,7 @@ ALL = (
     specials.mask_matching,
     entries.missing_bytes,
     entries.holes,
+    entries.spanning_tokens,
     steps.post_processor,
     steps.decoder,
     steps.lost_capitals,

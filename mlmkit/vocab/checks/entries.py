@@ -1,5 +1,6 @@
 """Faults in which entries a vocabulary has, and in their ids."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -7,7 +8,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from mlmkit.vocab.checks.specials import name_for
 from mlmkit.vocab.draft import Draft
-from mlmkit.vocab.faults import Fault, listing
+from mlmkit.vocab.faults import Fault, inseparable_words, listing
+from mlmkit.vocab.pipeline import pre_tokens, skeleton
 
 FALLBACK_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 # No UTF-8 text holds these, and sound vocabularies such as ModernBERT's leave them out.
@@ -123,3 +125,12 @@ def holes(draft: Draft) -> Iterator[Fault]:
         "fill the holes with unused tokens",
         "loading",
     )
+
+
+def spanning_tokens(draft: Draft) -> Iterator[Fault]:
+    space = "Ġ" if draft.byte_level else " ▁"
+    inner = re.compile(rf"[^\WĠĊĉč][{space}]+[^\WĠĊĉč]")
+    spanning = [token for token in filter(inner.search, draft.vocab) if token not in draft.added]
+    # Behind a pre-tokenizer that cuts at spaces, such entries are merely unused.
+    if spanning and len(pre_tokens(skeleton(draft.pipeline), "one two")) == 1:
+        yield inseparable_words(f"tokens such as {listing(spanning, 4)} span several words")

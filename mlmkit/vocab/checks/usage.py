@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from mlmkit.errors import MlmkitError
 from mlmkit.vocab.checks.specials import NEEDED_ROLES, missing_role
 from mlmkit.vocab.draft import ROLES
-from mlmkit.vocab.faults import Fault
+from mlmkit.vocab.faults import Fault, inseparable_words
 from mlmkit.vocab.pipeline import Json
 from mlmkit.words import WordBoundaryDetector, vocabulary_size
 
@@ -20,19 +20,13 @@ _STANDS_FOR = {"bos_token": "cls_token", "eos_token": "sep_token"}
 def word_faults(tokenizer: "PreTrainedTokenizerBase") -> Iterator[Fault]:
     try:
         WordBoundaryDetector(tokenizer)
-    except MlmkitError as error:
-        yield Fault(
-            "words-not-separable",
-            str(error),
-            "whole-word masking cannot use it",
-            "train a new tokenizer with `mlmkit tokenizer train`, or mask with `masking.unit: token`",
-            None,
-        )
+    except MlmkitError:
+        yield inseparable_words("the tokens keep no mark of where words begin or end")
 
 
-def model_faults(tokenizer: "PreTrainedTokenizerBase", config: Json) -> Iterator[Fault]:
-    """Where the tokenizer does not fit the model of this config.json."""
-    size, rows = vocabulary_size(tokenizer), config.get("vocab_size")
+def model_faults(tokenizer: "PreTrainedTokenizerBase", size: int, config: Json) -> Iterator[Fault]:
+    """Where the tokenizer, which had `size` ids before any repair, does not fit this config.json's model."""
+    rows = config.get("vocab_size")
     if rows and size > rows:
         yield Fault(
             "ids-exceed-embedding",

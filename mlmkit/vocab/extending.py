@@ -1,0 +1,150 @@
+"""Adding a domain's words to a pretrained tokenizer, so that no text ever takes more tokens than before."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from mlmkit.errors import MlmkitError
+from mlmkit.recipe.schema import TokenizerExtension
+from mlmkit.vocab.draft import Draft, has_pipeline
+from mlmkit.vocab.encoder import flatten, text_backend
+from mlmkit.vocab.faults import listing
+from mlmkit.vocab.files import read_lines
+from mlmkit.vocab.measuring import Run, batches, by_saving, long_runs
+from mlmkit.words import WordBoundaryDetector
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
+
+
+def extend_tokenizer(
+    tokenizer: "PreTrainedTokenizerBase", texts: Iterable[str], settings: TokenizerExtension
+) -> "PreTrainedTokenizerBase":
+    """A new tokenizer with the listed words, and the `count` words that save the most tokens in `texts`.
+
+    Old ids stay as they are. `texts` is read once, and only if `count` is set.
+    """
+    draft = Draft.of(tokenizer) if has_pipeline(tokenizer) else None
+    if draft is None or draft.model["type"] == "WordLevel":
+        raise MlmkitError("only a WordPiece, BPE or Unigram tokenizer with a tokenizer.json can be extended")
+    backend, words, first = text_backend(draft), _Words(draft), draft.next_id()
+
+    listed = settings.words + (_read_words(settings.words_file) if settings.words_file else [])
+    if phrases := [word for word in listed if len(word.split()) != 1]:
+        raise MlmkitError(
+            f"each entry to add must be one word, with no white space, unlike {listing(phrases)}"
+        )
+    gained = {word: sum(map(words.add, _spellings(backend, word))) for word in dict.fromkeys(listed)}
+    if unchanged := [word for word, count in gained.items() if not count]:
+        log.warning(
+            "not added, being whole already, divided before the vocabulary is consulted, "
+            "or spelt with unknown characters: %s",
+            listing(unchanged),
+        )
+
+    if settings.count:
+        counts = _count_words(backend, WordBoundaryDetector(tokenizer), texts)
+        useful = (run for run in by_saving(counts) if counts[run] > 1 and _has_letter(tokenizer.decode(run)))
+        found = 0
+        while found < settings.count and (run := next(useful, None)):
+            found += words.add(run)
+        if found < settings.count:
+            log.warning("the text has only %d repeated words to add, not %d", found, settings.count)
+    log.info("the tokenizer has %d new ids, from %d", draft.next_id() - first, first)
+    return draft.build()
+
+
+def _read_words(path: Path) -> list[str]:
+    if not path.is_file():
+        raise MlmkitError(f"the list of words {path} is not a file")
+    words = [line.strip() for line in read_lines(path) if line.strip()]
+    if not words:
+        raise MlmkitError(f"the list of words {path} is empty; write one word a line")
+    return words
+
+
+def _has_letter(text: str) -> bool:
+    return any(map(str.isalpha, text))
+
+
+def _spellings(backend: Tokenizer, word: str) -> Iterator[Run]:
+    """The word's ids after a space and at the start of a text, cut where the pre-tokenizer cuts."""
+    for encoding in backend.encode_batch([f" {word.strip()}", word.strip()]):
+        for _, part in groupby(zip(encoding.word_ids, encoding.ids, strict=True), lambda pair: pair[0]):
+            yield tuple(number for _, number in part)
+
+
+def _count_words(backend: Tokenizer, detector: WordBoundaryDetector, texts: Iterable[str]) -> Counter[Run]:
+    """How often each split word occurs. No entry can cross a cut of the pre-tokenizer, so those count too."""
+    counts: Counter[Run] = Counter()
+    for batch in batches(texts):
+        encodings = backend.encode_batch(batch)
+        ids, bounds = flatten([encoding.ids for encoding in encodings])
+        parts, _ = flatten([encoding.word_ids for encoding in encodings])
+        starts = detector.word_starts(ids, bounds) | (np.diff(parts, prepend=-1) != 0)
+        counts.update(long_runs(ids, starts, bounds))
+    return counts
+
+
+class _Words:
+    """Adds words to a draft, by the means that for its model can only ever join the old tokens."""
+
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
+        self.tokens = {number: token for token, number in draft.vocab.items() if token not in draft.added}
+        self.next_id = draft.next_id()
+        self.ranks: dict[tuple[str, str], int] = {}
+
+    def add(self, run: Run) -> bool:
+        """Make one token of these ids. False if there is nothing to gain."""
+        pieces = [self.tokens.get(number, "") for number in run]
+        # Byte-fallback pieces such as <0xC3> are names, which do not join up to text.
+        if len(pieces) < 2 or not all(pieces) or any(piece.startswith("<0x") for piece in pieces):
+            return False
+        word = reduce(self.draft.merged, pieces)
+        if word in self.draft:
+            return False
+        kind = self.draft.model["type"]
+        if kind == "BPE":
+            self._merge(pieces)
+        elif kind == "Unigram":
+            # Any path through the word scores what the path through its pieces did, plus a hair.
+            self.draft.scores[word] = sum(self.draft.scores[piece] for piece in pieces) + 1e-4
+            self._enter(word)
+        elif word.startswith(self.draft.affixes[0]):
+            return False
+        else:
+            # As an entry, `gene` would be matched greedily at the start of longer words, and could leave
+            # a rest that takes more pieces than the whole did. So it is matched only as a whole word.
+            self.draft.set_added(
+                {"id": self.next_id, "content": word, "single_word": True, "normalized": True}
+            )
+            self.next_id += 1
+        return True
+
+    def _merge(self, pieces: list[str]) -> None:
+        """New merges rank last, so they act on what the old ones leave. Each half-way token needs an id."""
+        while len(pieces) > 1:
+            pairs = list(pairwise(pieces))
+            # Merges that were added for other words come first, here as in encoding.
+            pair = min(pairs, key=lambda pair: self.ranks.get(pair, len(self.ranks)))
+            joined, at = self.draft.merged(*pair), pairs.index(pair)
+            if pair not in self.ranks:
+                self.ranks[pair] = len(self.ranks)
+                self.draft.merges.append(list(pair))
+                self._enter(joined)
+            pieces[at : at + 2] = [joined]
+
+    def _enter(self, token: str) -> None:
+        if token not in self.draft:
+            self.draft.vocab[token] = self.next_id
+            self.next_id += 1

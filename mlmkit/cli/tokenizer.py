@@ -17,9 +17,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Check, repair, train and extend tokenizers.", no_args_is_help=True)
 
-Name = Annotated[
-    str, typer.Argument(metavar="NAME_OR_DIR", help="A hub name, a folder or a vocabulary file.")
-]
+Name = Annotated[str, typer.Argument(metavar="NAME_OR_DIR", help="A hub name, a folder or a vocabulary file.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The new folder to write.")]
 Corpus = Annotated[list[str] | None, typer.Option(help="A file, folder or glob of text. Repeat it for more.")]
 Column = Annotated[str | None, typer.Option(help="The text column: a name, or a position from 0.")]
@@ -32,9 +30,7 @@ Sample = Annotated[int, typer.Option(min=1, help="Read at most this much text, d
 def check(
     name: Name,
     corpus: Corpus = None,
-    model: Annotated[
-        str | None, typer.Option(help="A model, by hub name or folder, that it must fit.")
-    ] = None,
+    model: Annotated[str | None, typer.Option(help="A model, by hub name or folder, that it must fit.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     column: Column = None,
     document: Document = "paragraph",
@@ -136,9 +132,7 @@ def extend(
     settings = TokenizerExtension(count=count, words=word or [], words_file=words_file)
     with new_folder(folder) as staging:
         original = load_tokenizer(name)
-        with _progress(
-            _texts(corpus or [], column, document, encoding, sample_characters), "Choosing"
-        ) as shown:
+        with _progress(_texts(corpus or [], column, document, encoding, sample_characters), "Choosing") as shown:
             extended = extend_tokenizer(original, shown, settings)
         save_tokenizer(extended, staging)
     _say(f"Wrote {folder}: {len(extended):,} entries, {len(extended) - len(original):,} of them new.")

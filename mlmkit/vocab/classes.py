@@ -1,4 +1,4 @@
-"""What AutoTokenizer makes of a tokenizer's files: a named class keeps the vocabulary and builds the rest anew."""
+"""What AutoTokenizer makes of the files: a named class keeps the vocabulary and builds the rest anew."""
 
 import copy
 import json
@@ -83,13 +83,9 @@ def is_faithful(draft: Draft) -> bool:
     twin = rebuilt(draft)
     return (
         twin is not None
-        and all(
-            twin.pipeline[key] == draft.pipeline[key] for key in ("normalizer", "pre_tokenizer", "decoder")
-        )
+        and all(twin.pipeline[key] == draft.pipeline[key] for key in ("normalizer", "pre_tokenizer", "decoder"))
         and all(frame(twin.pipeline, pair) == frame(draft.pipeline, pair) for pair in (False, True))
         and model_options(twin) == model_options(draft)
         and twin.roles == draft.roles
-        and all(
-            entry | {"id": 0} == draft.added.get(token, {}) | {"id": 0} for token, entry in twin.added.items()
-        )
+        and all(entry | {"id": 0} == draft.added.get(token, {}) | {"id": 0} for token, entry in twin.added.items())
     )

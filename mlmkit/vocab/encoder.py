@@ -49,9 +49,7 @@ class TextEncoder:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of everything that decides the ids. Saving and loading leave it the same."""
-        described = json.dumps(
-            [self._engine.describe(), self.prefix, self.suffix], sort_keys=True, default=str
-        )
+        described = json.dumps([self._engine.describe(), self.prefix, self.suffix], sort_keys=True, default=str)
         return hashlib.sha256(described.encode()).hexdigest()
 
 
@@ -80,9 +78,7 @@ def text_backend(draft: Draft) -> Tokenizer:
         model["dropout"] = None
     merges = [pair for pair in draft.merges if controls.isdisjoint((*pair, draft.merged(*pair)))]
     pipeline = draft.pipeline | {"post_processor": None}
-    hidden = replace(
-        draft, vocab=vocab, scores=scores, added=added, model=model, merges=merges, pipeline=pipeline
-    )
+    hidden = replace(draft, vocab=vocab, scores=scores, added=added, model=model, merges=merges, pipeline=pipeline)
     return Tokenizer.from_str(hidden.to_json())
 
 
@@ -120,9 +116,7 @@ class _Python:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         tokenize, number = self.tokenizer.tokenize, self.tokenizer.convert_tokens_to_ids
-        return [
-            number([token for part in self.cuts.split(text) for token in tokenize(part)]) for text in texts
-        ]
+        return [number([token for part in self.cuts.split(text) for token in tokenize(part)]) for text in texts]
 
     def framed(self) -> list[int]:
         bare = self.tokenizer.encode("a", add_special_tokens=False)

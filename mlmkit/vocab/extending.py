@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import reduce
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,9 +40,7 @@ def extend_tokenizer(
 
     listed = settings.words + (_read_words(settings.words_file) if settings.words_file else [])
     if phrases := [word for word in listed if len(word.split()) != 1]:
-        raise MlmkitError(
-            f"each entry to add must be one word, with no white space, unlike {listing(phrases)}"
-        )
+        raise MlmkitError(f"each entry to add must be one word, with no white space, unlike {listing(phrases)}")
     gained = {word: sum(map(words.add, _spellings(backend, word))) for word in dict.fromkeys(listed)}
     if unchanged := [word for word, count in gained.items() if not count]:
         log.warning(
@@ -89,7 +87,7 @@ def _count_words(backend: Tokenizer, detector: WordBoundaryDetector, texts: Iter
     for batch in batches(texts):
         encodings = backend.encode_batch(batch)
         ids, bounds = flatten([encoding.ids for encoding in encodings])
-        parts, _ = flatten([encoding.word_ids for encoding in encodings])
+        parts = np.fromiter(chain.from_iterable(encoding.word_ids for encoding in encodings), np.int32)
         starts = detector.word_starts(ids, bounds) | (np.diff(parts, prepend=-1) != 0)
         counts.update(long_runs(ids, starts, bounds))
     return counts
@@ -125,9 +123,7 @@ class _Words:
         else:
             # As an entry, `gene` would be matched greedily at the start of longer words, and could leave
             # a rest that takes more pieces than the whole did. So it is matched only as a whole word.
-            self.draft.set_added(
-                {"id": self.next_id, "content": word, "single_word": True, "normalized": True}
-            )
+            self.draft.set_added({"id": self.next_id, "content": word, "single_word": True, "normalized": True})
             self.next_id += 1
         return True
 

@@ -7,6 +7,8 @@ from typing import Literal
 
 from mlmkit.errors import MlmkitError
 
+MendedBy = Literal["loading", "repair"] | None
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -16,7 +18,7 @@ class Fault:
     effect: str
     cure: str
     """The change that mends it or, if `mended_by` is None, what the user can do."""
-    mended_by: Literal["loading", "repair"] | None
+    mended_by: MendedBy
     """`loading`: the cure changes no valid encoding. `repair`: it does, so it has to be asked for."""
 
     def __str__(self) -> str:

@@ -23,8 +23,8 @@ WORDPIECE = {
 
 def is_cased(vocab: Collection[str]) -> bool:
     """Whether a WordPiece vocabulary was learnt from text with capitals; a few added by hand do not count."""
-    words = [token for token in vocab if token.isalpha()]
-    return sum(word != word.lower() for word in words) > 0.02 * len(words)
+    words = [token for token in vocab if token.isalpha() and len(token) > 1]
+    return sum(map(str.istitle, words)) > 0.02 * len(words)
 
 
 def from_vocab_txt(path: Path) -> Draft:
@@ -45,6 +45,8 @@ def from_vocab_and_merges(vocab: dict[str, int], merges: Path) -> Draft:
         raise UnreadableError(f"{merges} is missing, and a BPE vocabulary cannot be used without its merges")
     lines = [line for line in read_lines(merges) if line.strip() and not line.startswith("#version")]
     draft = Draft(vocab, {"type": "BPE"}, standard_pipeline("byte-bpe"), lines)
+    splitter: pre_tokenizers.PreTokenizer | None
+    decoder: decoders.Decoder
     if any(token.endswith("</w>") for token in vocab):
         draft.model["end_of_word_suffix"] = "</w>"
         splitter, decoder = pre_tokenizers.BertPreTokenizer(), decoders.BPEDecoder()

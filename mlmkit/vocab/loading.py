@@ -1,6 +1,5 @@
 """Load, check and repair: three uses of one reading and one set of checks."""
 
-import codecs
 import logging
 import shlex
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from mlmkit.errors import MlmkitError, first_line
 from mlmkit.vocab import checks
+from mlmkit.vocab.checks.files import file_faults
 from mlmkit.vocab.checks.usage import mend_python_only, model_faults, word_faults
 from mlmkit.vocab.classes import auto_tokenizer, is_python_only, named_class
 from mlmkit.vocab.draft import Draft
@@ -90,7 +90,7 @@ def _mended(files: Files, model_config: Json | None = None) -> tuple["PreTrained
         size, faults = vocabulary_size(tokenizer), list(mend_python_only(tokenizer))
     else:
         draft = read_draft(files)
-        size, faults = draft.next_id(), [*_byte_order_marks(files), *checks.mend(draft)]
+        size, faults = draft.next_id(), [*file_faults(files), *checks.mend(draft)]
         try:
             tokenizer = draft.build()
         except Exception as error:  # The tokenizers library raises nothing more specific.
@@ -111,18 +111,6 @@ def _as_shipped(files: Files) -> Draft | None:
 def _python_only(files: Files) -> bool:
     name = named_class(files.config("tokenizer_config.json"), files.config("config.json"))
     return name is not None and is_python_only(name)
-
-
-def _byte_order_marks(files: Files) -> Iterable[Fault]:
-    for path in filter(None, (files.vocabulary, files.merges, *files.configs.values())):
-        if path.is_file() and path.read_bytes().startswith(codecs.BOM_UTF8):
-            yield Fault(
-                "byte-order-mark",
-                f"{path.name} starts with a byte-order mark",
-                "transformers refuses the file or misreads its first entry",
-                "drop the mark",
-                "loading",
-            )
 
 
 def _model_config(model: str | Path) -> Json:

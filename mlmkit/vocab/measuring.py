@@ -1,5 +1,6 @@
 """How well a tokenizer suits a corpus."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class CorpusReport:
     unknown_rate: float
     """The share of tokens that are the unknown token."""
     characters_lost: int
-    """Characters, other than white space, that vanish or become the unknown token."""
+    """Visible characters that do not come back from decoding. A change of case is no loss."""
     most_lost: dict[str, int]
     tokens_per_word: float | None
     """None if the tokenizer's words cannot be told apart."""
@@ -51,20 +52,23 @@ def measure_corpus(
     encoder = TextEncoder(shipped or tokenizer)
     detector = None if any(word_faults(tokenizer)) else WordBoundaryDetector(tokenizer)
     characters: Counter[str] = Counter()
+    returned: Counter[str] = Counter()
     split: Counter[Run] = Counter()
     tokens = unknown = words = 0
     for batch in batches(texts):
         ids, bounds = encoder.encode(batch)
-        characters.update("".join(batch))
+        known = ids[ids != tokenizer.unk_token_id]
+        characters.update(unicodedata.normalize("NFC", "".join(batch)))
+        returned.update(unicodedata.normalize("NFC", tokenizer.decode(known.tolist())))
         tokens += len(ids)
-        unknown += int(np.count_nonzero(ids == tokenizer.unk_token_id))
+        unknown += len(ids) - len(known)
         if detector:
             starts = detector.word_starts(ids, bounds)
             words += int(np.count_nonzero(starts))
             split.update(long_runs(ids, starts, bounds))
     if not characters:
         raise MlmkitError("the corpus holds no text")
-    lost = Counter({letter: characters[letter] for letter in _lost(tokenizer, encoder, characters)})
+    lost = _lost(characters, returned)
     most_split = [
         SplitWord(tokenizer.decode(run).strip(), tokenizer.convert_ids_to_tokens(list(run)), split[run])
         for run in by_saving(split)[:_SHOWN]
@@ -91,10 +95,7 @@ def long_runs(ids: NDArray[np.int32], starts: NDArray[np.bool_], bounds: NDArray
     cuts = np.union1d(np.flatnonzero(starts), bounds)
     long = np.flatnonzero(np.diff(cuts) > 1)
     flat = ids.tolist()
-    return (
-        tuple(flat[begin:end])
-        for begin, end in zip(cuts[long].tolist(), cuts[long + 1].tolist(), strict=True)
-    )
+    return (tuple(flat[begin:end]) for begin, end in zip(cuts[long].tolist(), cuts[long + 1].tolist(), strict=True))
 
 
 def by_saving(runs: Counter[Run]) -> list[Run]:
@@ -102,17 +103,13 @@ def by_saving(runs: Counter[Run]) -> list[Run]:
     return sorted(runs, key=lambda run: (-runs[run] * (len(run) - 1), run))
 
 
-def _lost(
-    tokenizer: "PreTrainedTokenizerBase", encoder: TextEncoder, letters: Iterable[str]
-) -> Iterator[str]:
-    visible = [letter for letter in letters if not letter.isspace()]
-    ids, bounds = encoder.encode(visible)
-    for letter, row in zip(visible, np.split(ids, bounds[1:-1]), strict=False):
-        back = tokenizer.decode(row.tolist())
-        # A character that loses only some of its bytes comes back as U+FFFD.
-        if (
-            tokenizer.unk_token_id in row.tolist()
-            or not back.strip()
-            or ("\ufffd" in back and back != letter)
-        ):
-            yield letter
+def _lost(given: Counter[str], returned: Counter[str]) -> Counter[str]:
+    """The characters that came back neither as they were nor in a plainer form, as `Ａ` may as `a`."""
+    lost, gained = given - returned, returned - given
+    for letter in lost:
+        plain = unicodedata.normalize("NFKC", letter)
+        for form in (plain, plain.lower(), letter.lower()):
+            found = min(lost[letter], *(gained[part] for part in form))
+            lost[letter] -= found
+            gained.subtract(dict.fromkeys(form, found))
+    return Counter({letter: count for letter, count in lost.items() if count and not letter.isspace()})

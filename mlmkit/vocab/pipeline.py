@@ -44,6 +44,8 @@ def pre_tokens(backend: Tokenizer, text: str) -> list[str]:
 
 def standard_pipeline(kind: TokenizerKind, lowercase: bool = False, strip_accents: bool = False) -> Json:
     """The usual steps for a kind of vocabulary, with no post-processor yet."""
+    splitter: pre_tokenizers.PreTokenizer
+    decoder: decoders.Decoder
     if kind == "wordpiece":
         # Left unset, strip_accents would follow lowercase, and turn が into か.
         normalizer = as_json(normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents))
@@ -55,9 +57,7 @@ def standard_pipeline(kind: TokenizerKind, lowercase: bool = False, strip_accent
         normalizer = folding({"type": "NFC"}, lowercase, strip_accents)
         # Without this last cut, pieces such as `▁end.` would tie a word to its punctuation.
         words = pre_tokenizers.Split(Regex(r"▁?[\p{L}\p{M}\p{N}]+"), "isolated")
-        splitter = pre_tokenizers.Sequence(
-            [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(), words]
-        )
+        splitter = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(), words])
         decoder = decoders.Metaspace()
     return dict(zip(STAGES, (normalizer, as_json(splitter), None, as_json(decoder)), strict=True))
 

@@ -76,8 +76,9 @@ def _read_configs(draft: Draft, files: Files) -> None:
         if token not in draft.added:
             draft.set_added({"id": number, "content": token, "normalized": token not in named})
     for entry in (config | special_tokens).values():
-        if isinstance(entry, dict) and entry.get("content") in draft.vocab.keys() - draft.added.keys():
-            draft.set_added(entry | {"id": draft.vocab[entry["content"]]})
+        token = entry.get("content", "") if isinstance(entry, dict) else ""
+        if token in draft.vocab and token not in draft.added:
+            draft.set_added(entry | {"id": draft.vocab[token]})
 
 
 def _take_class_defaults(draft: Draft, complete: bool) -> None:

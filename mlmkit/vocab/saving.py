@@ -24,7 +24,7 @@ def save_tokenizer(tokenizer: "PreTrainedTokenizerBase | Draft", folder: str | P
     elif has_pipeline(tokenizer):
         draft = Draft.of(tokenizer)
     else:
-        tokenizer.save_pretrained(folder)
+        _save_python_only(tokenizer, folder)
         return
     settings = dict(draft.settings)
     # A named class is worth keeping, since options such as add_prefix_space work only through it.
@@ -36,6 +36,15 @@ def save_tokenizer(tokenizer: "PreTrainedTokenizerBase | Draft", folder: str | P
     atomic.write_text(folder / "tokenizer.json", draft.to_json())
     config = json.dumps(settings, ensure_ascii=False, indent=2, sort_keys=True)
     atomic.write_text(folder / "tokenizer_config.json", config + "\n")
+
+
+def _save_python_only(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
+    """Keep the files that it was read from, since BERTweet's class writes merges that it then misreads."""
+    sources = {name: getattr(tokenizer, key, None) for key, name in tokenizer.vocab_files_names.items()}
+    originals = {name: Path(path).read_bytes() for name, path in sources.items() if path and Path(path).is_file()}
+    tokenizer.save_pretrained(folder)
+    for name, content in originals.items():
+        (folder / name).write_bytes(content)
 
 
 @contextmanager

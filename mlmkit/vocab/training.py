@@ -2,11 +2,12 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterable
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from tokenizers import AddedToken, Tokenizer, models, trainers
+from tokenizers import Tokenizer, models, trainers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from mlmkit.errors import MlmkitError
@@ -63,21 +64,15 @@ def train_draft(texts: Iterable[str], settings: TokenizerTraining) -> Draft:
     if settings.like:
         remaining += word_faults(draft.build())
     if remaining:
-        raise MlmkitError(
-            f"this pipeline gives a faulty tokenizer ({remaining[0]}); train one of a standard kind"
-        )
+        raise MlmkitError(f"this pipeline gives a faulty tokenizer ({remaining[0]}); train one of a standard kind")
     if len(draft.vocab) < settings.vocab_size:
-        log.warning(
-            "the text yields only %d of the %d entries asked for", len(draft.vocab), settings.vocab_size
-        )
+        log.warning("the text yields only %d of the %d entries asked for", len(draft.vocab), settings.vocab_size)
     return draft
 
 
 def _blank(settings: TokenizerTraining) -> Draft:
     kind = settings.kind or "byte-bpe"
-    draft = Draft(
-        {}, dict(_MODELS[kind]), standard_pipeline(kind, settings.lowercase, settings.strip_accents)
-    )
+    draft = Draft({}, dict(_MODELS[kind]), standard_pipeline(kind, settings.lowercase, settings.strip_accents))
     for token in _BERT_SPECIALS if kind == "wordpiece" else _ROBERTA_SPECIALS:
         for role in (role for role, names in ROLES.items() if token in names):
             draft.assign(role, token)
@@ -95,9 +90,7 @@ def _like(name: str, settings: TokenizerTraining) -> Draft:
         raise MlmkitError(f"{name} is {draft.model['type']}, not {settings.kind}; leave the kind out")
     draft.vocab, draft.merges, draft.scores = {}, [], {}
     draft.added = {token: entry for token, entry in draft.added.items() if entry["special"]}
-    draft.pipeline["normalizer"] = folding(
-        draft.pipeline["normalizer"], settings.lowercase, settings.strip_accents
-    )
+    draft.pipeline["normalizer"] = folding(draft.pipeline["normalizer"], settings.lowercase, settings.strip_accents)
     return draft
 
 
@@ -121,9 +114,9 @@ def _learn(draft: Draft, texts: Iterable[str], size: int) -> Draft:
 
     backend: Tokenizer = skeleton(draft.pipeline)
     backend.model = getattr(models, kind)()
-    # Matched before training as after it, special tokens leave no pieces of themselves in the vocabulary.
-    backend.add_special_tokens([AddedToken(token, normalized=False) for token in draft.added])
-    texts = iter(texts)
+    # The trainers would spend entries on pieces of the special tokens, which encoding never uses.
+    specials = re.compile("|".join(map(re.escape, sorted(draft.added, key=len, reverse=True))))
+    texts = chain.from_iterable(map(specials.split, texts))
     first = next((text for text in texts if text.strip()), None)
     if first is None:
         raise MlmkitError("there is no text to learn a vocabulary from")

@@ -5,7 +5,7 @@ from mlmkit.vocab.draft import Draft
 from mlmkit.vocab.faults import Fault
 
 # After these, the tokenizers library can load the draft and encode with it.
-TO_RUN = (merges.unsplit_merges, merges.foreign_merges, entries.unknown_token)
+TO_RUN = (merges.unsplit_merges, merges.foreign_merges, entries.holes, entries.unknown_token)
 ALL = (
     steps.class_disagrees,
     *TO_RUN,
@@ -17,7 +17,6 @@ ALL = (
     specials.lost_entries,
     specials.mask_matching,
     entries.missing_bytes,
-    entries.holes,
     entries.spanning_tokens,
     steps.post_processor,
     steps.decoder,

@@ -8,7 +8,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from mlmkit.vocab.checks.specials import name_for
 from mlmkit.vocab.draft import Draft
-from mlmkit.vocab.faults import Fault, inseparable_words, listing
+from mlmkit.vocab.faults import Fault, MendedBy, inseparable_words, listing
 from mlmkit.vocab.pipeline import pre_tokens, skeleton
 
 FALLBACK_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -28,9 +28,7 @@ def unknown_token(draft: Draft) -> Iterator[Fault]:
     draft.model["unk_token"] = name
     yield Fault(
         "no-unknown-token",
-        f"the model's unknown token {token!r} is not in its vocabulary"
-        if token
-        else "the model has no unknown token",
+        f"the model's unknown token {token!r} is not in its vocabulary" if token else "the model has no unknown token",
         f"a character outside the vocabulary {'silently vanishes' if silent else 'makes encoding fail'}",
         f"use {name!r} (id {draft.vocab[name]}) for such characters",
         "loading",
@@ -38,9 +36,7 @@ def unknown_token(draft: Draft) -> Iterator[Fault]:
 
 
 def conflicting_ids(draft: Draft) -> Iterator[Fault]:
-    wrong = [
-        token for token, entry in draft.added.items() if draft.vocab.get(token, entry["id"]) != entry["id"]
-    ]
+    wrong = [token for token, entry in draft.added.items() if draft.vocab.get(token, entry["id"]) != entry["id"]]
     for token in wrong:
         draft.added[token]["id"] = draft.vocab[token]
     if wrong:
@@ -65,9 +61,7 @@ def duplicate_ids(draft: Draft) -> Iterator[Fault]:
     owners = {ids[token]: token for token in reversed(sharers)}
     moved = [token for token in sharers if owners[ids[token]] != token]
     # Text that encoded as a special token was lost already; any other id may have trained weights.
-    harmless = all(
-        owners[ids[token]] in draft.roles.values() or owners[ids[token]] == unknown for token in moved
-    )
+    harmless = all(owners[ids[token]] in draft.roles.values() or owners[ids[token]] == unknown for token in moved)
     first = draft.next_id()
     for number, token in enumerate(moved, first):
         if token in draft.vocab:
@@ -105,8 +99,7 @@ def missing_bytes(draft: Draft) -> Iterator[Fault]:
     yield Fault(
         "missing-bytes",
         f"the vocabulary lacks {len(missing)} of its byte tokens",
-        "characters that need them "
-        + ("become unknown" if draft.model.get("unk_token") else "silently vanish"),
+        "characters that need them " + ("become unknown" if draft.model.get("unk_token") else "silently vanish"),
         f"add the bytes, under new ids from {first}",
         "loading",
     )
@@ -114,17 +107,23 @@ def missing_bytes(draft: Draft) -> Iterator[Fault]:
 
 def holes(draft: Draft) -> Iterator[Fault]:
     used = set(draft.ids.values())
-    if max(used) < len(used):
-        return
-    empty = [number for number in range(max(used)) if number not in used]
-    draft.vocab |= {f"[unused_id{number}]": number for number in empty}
-    yield Fault(
+    if max(used) >= len(used):
+        draft.vocab |= {f"[unused_id{number}]": number for number in _gaps(used)}
+        yield id_holes(used, "fill the holes with unused tokens", "loading")
+
+
+def id_holes(used: set[int], cure: str, mended_by: MendedBy) -> Fault:
+    return Fault(
         "id-holes",
-        f"no token has the ids {listing(empty)}, as happens when a vocabulary repeats a line",
+        f"no token has the ids {listing(_gaps(used))}, as happens when a vocabulary repeats a line",
         f"len(tokenizer) is {len(used)} while the highest id is {max(used)}, and a model sized by it crashes",
-        "fill the holes with unused tokens",
-        "loading",
+        cure,
+        mended_by,
     )
+
+
+def _gaps(used: set[int]) -> list[int]:
+    return [number for number in range(max(used)) if number not in used]
 
 
 def spanning_tokens(draft: Draft) -> Iterator[Fault]:

@@ -7,7 +7,7 @@ from mlmkit.vocab.faults import Fault, listing
 
 
 def unsplit_merges(draft: Draft) -> Iterator[Fault]:
-    """Turn `"a b"` strings into pairs. Where the tokens hold spaces too, the vocabulary tells which one divides."""
+    """Turn `"a b"` strings into pairs. Where tokens hold spaces, the vocabulary tells which one divides."""
     spaced, ambiguous = [], []
     for rank, merge in enumerate(draft.merges):
         if not isinstance(merge, str):
@@ -47,7 +47,7 @@ def foreign_merges(draft: Draft) -> Iterator[Fault]:
             "foreign-merges",
             f"the merges {listing(foreign, 4)} use or make tokens that the vocabulary lacks",
             "the tokenizers library cannot load the file",
-            "drop those merges (if they are many, the merges belong to another vocabulary: find the right ones)",
+            "drop those merges (if they are many, they are another vocabulary's: find the right ones)",
             "repair",
         )
 

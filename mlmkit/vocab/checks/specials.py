@@ -24,9 +24,7 @@ _PRINTABLE = set(map(chr, range(33, 127)))
 
 def name_for(draft: Draft, role: str) -> str:
     """The token to give a vacant role: one that has the usual name, or a new one in the style of the rest."""
-    square = draft.model["type"] == "WordPiece" or any(
-        token.startswith("[") for token in draft.roles.values()
-    )
+    square = draft.model["type"] == "WordPiece" or any(token.startswith("[") for token in draft.roles.values())
     return draft.usual_name(role) or ROLES[role][0 if square else 1]
 
 
@@ -108,9 +106,7 @@ def _mask_split(draft: Draft) -> Iterator[Fault]:
     mask = draft.roles["mask_token"]
     backend = skeleton(draft.pipeline)
     flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-    backend.add_tokens(
-        [AddedToken(token, **{f: entry[f] for f in flags}) for token, entry in draft.added.items()]
-    )
+    backend.add_tokens([AddedToken(token, **{f: entry[f] for f in flags}) for token, entry in draft.added.items()])
     backend.encode_special_tokens = bool(draft.settings.pop("split_special_tokens", False))
     if backend.token_to_id(mask) not in backend.encode(f"a {mask} b", add_special_tokens=False).ids:
         draft.make_special(mask, lstrip=True, normalized=False, single_word=False)
@@ -138,7 +134,7 @@ def lost_entries(draft: Draft) -> Iterator[Fault]:
     if lost:
         yield Fault(
             "specials-lost",
-            f"no text can reach the entries {listing(lost)}, which look like special tokens that were not saved as such",
+            f"no text can reach the entries {listing(lost)}, which look like former special tokens",
             "each is cut into pieces, and its own id is never used",
             "make them special tokens, under the ids that they have",
             "repair",
@@ -168,9 +164,7 @@ def _unmerged(draft: Draft) -> tuple[list[str], list[str]]:
     marks = {"▁", *filter(None, draft.affixes)}
     if draft.byte_level:
         marks |= set(ByteLevel.alphabet()) - _PRINTABLE
-    marked = {
-        token for token in entries if any(mark in token for mark in marks) and not _MARKUP.fullmatch(token)
-    }
+    marked = {token for token in entries if any(mark in token for mark in marks) and not _MARKUP.fullmatch(token)}
 
     def is_piece(token: str) -> bool:
         cuts = range(1, len(token))

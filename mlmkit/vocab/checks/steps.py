@@ -12,7 +12,8 @@ from mlmkit.vocab.layouts import is_cased
 from mlmkit.vocab.pipeline import as_json, frame, pre_tokens, renumber, skeleton, standard_frame, steps
 
 _ORDINARY = (
-    "The Quick fox", "don't re-use it (e.g. 12345.67%)!", "Zoë Ångström café", "中文 がぎ 한국어 हिन्दी", "€5 🙂",
+    "The Quick fox", "don't re-use it (e.g. 12345.67%)!", "Zoë Ångström café",
+    "中文 がぎ 한국어 हिन्दी", "€5 🙂",
 )  # fmt: skip
 _UNUSUAL = ("  two  spaces ", "a\tb\n\nc\u00a0d", "ﬁ ² Ａ e\u0301", "``a'' “b”", "a\x00b\u200bc")
 
@@ -52,9 +53,7 @@ def _slight_difference(draft: Draft, twin: Draft) -> str | None:
     if len(around) > 1 and around != around_twin:
         return f"it gives {' '.join(around_twin)}, not {' '.join(around)}"
     # No sample of text can be trusted to meet a rule of the user's own.
-    rules, kept = (
-        list(steps(one.pipeline["normalizer"], one.pipeline["pre_tokenizer"])) for one in (draft, twin)
-    )
+    rules, kept = (list(steps(one.pipeline["normalizer"], one.pipeline["pre_tokenizer"])) for one in (draft, twin))
     if dropped := [step["pattern"] for step in rules if "pattern" in step and step not in kept]:
         return f"it drops the rules for {listing([text for pattern in dropped for text in pattern.values()])}"
     return _cut_differently(draft, twin, _UNUSUAL)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from mlmkit.errors import MlmkitError
+from mlmkit.vocab.checks.entries import id_holes
 from mlmkit.vocab.checks.specials import NEEDED_ROLES, missing_role
 from mlmkit.vocab.draft import ROLES
 from mlmkit.vocab.faults import Fault, inseparable_words
@@ -43,7 +44,7 @@ def model_faults(tokenizer: "PreTrainedTokenizerBase", size: int, config: Json) 
                 "config-disagrees",
                 f"the model's config has {role}_id {stated}, but the tokenizer's is {own[0]}",
                 "the model takes another token for that one",
-                f"use the tokenizer that the model was trained with, or set {role}_id to {own[0]} in its config",
+                f"use the model's own tokenizer, or set {role}_id to {own[0]} in its config",
                 None,
             )
 
@@ -56,11 +57,6 @@ def mend_python_only(tokenizer: "PreTrainedTokenizerBase") -> Iterator[Fault]:
             token = next((name for name in ROLES[role] if name in vocab), ROLES[role][0])
             tokenizer.add_special_tokens({role: token})
             yield missing_role(role, token, tokenizer.convert_tokens_to_ids(token))
-    if (size := vocabulary_size(tokenizer)) > len(tokenizer):
-        yield Fault(
-            "id-holes",
-            "some ids have no token, as happens when a vocabulary repeats a line",
-            f"len(tokenizer) is {len(tokenizer)} while the highest id is {size - 1}, and a model sized by it crashes",
-            "give the earlier copy of each repeated line a name of its own; mlmkit sizes models by the highest id",
-            None,
-        )
+    if vocabulary_size(tokenizer) > len(tokenizer):
+        cure = "give the earlier copy of each repeated line a name of its own"
+        yield id_holes(set(tokenizer.get_vocab().values()), cure, None)

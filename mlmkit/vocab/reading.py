@@ -28,8 +28,7 @@ def read_draft(files: Files) -> Draft:
     try:
         draft, complete = _read_vocabulary(files, path)
         _read_configs(draft, files)
-        if not draft.vocab or not all(0 <= number < _HIGHEST_ID for number in draft.ids.values()):
-            raise UnreadableError(f"{path} should give each token an id from 0 to {_HIGHEST_ID:,}")
+        _check_numbering(draft, path)
     except (MlmkitError, OSError):
         raise
     except Exception as error:  # JSON of any wrong shape ends here, as do the tokenizers library's refusals.
@@ -59,6 +58,16 @@ def _read_vocabulary(files: Files, path: Path) -> tuple[Draft, bool]:
     if files.merges and not isinstance(content.get("model"), dict):
         return layouts.from_vocab_and_merges(content, files.merges), False
     return Draft.parse(content), True
+
+
+def _check_numbering(draft: Draft, path: Path) -> None:
+    if not draft.vocab:
+        raise UnreadableError(f"{path} has no entries; restore it from its source")
+    for token, number in draft.ids.items():
+        if type(number) is not int or not 0 <= number <= _HIGHEST_ID:
+            raise UnreadableError(
+                f"{path} gives {token!r} the id {number!r}; ids are integers from 0 to {_HIGHEST_ID:,}"
+            )
 
 
 def _read_configs(draft: Draft, files: Files) -> None:

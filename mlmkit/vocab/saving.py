@@ -11,6 +11,7 @@ from mlmkit.errors import MlmkitError
 from mlmkit.vocab.classes import is_faithful, named_class
 from mlmkit.vocab.draft import GENERIC_CLASS, Draft, has_pipeline
 from mlmkit.vocab.files import read_json
+from mlmkit.vocab.pipeline import Json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -20,31 +21,34 @@ def save_tokenizer(tokenizer: "PreTrainedTokenizerBase | Draft", folder: str | P
     """Write into an existing folder. Save the model there first: its config decides which inputs it gets."""
     folder = Path(folder)
     if isinstance(tokenizer, Draft):
-        draft = tokenizer
+        settings = _save_draft(tokenizer, folder)
     elif has_pipeline(tokenizer):
-        draft = Draft.of(tokenizer)
+        settings = _save_draft(Draft.of(tokenizer), folder)
     else:
-        _save_python_only(tokenizer, folder)
-        return
-    settings = dict(draft.settings)
-    # A named class is worth keeping, since options such as add_prefix_space work only through it.
-    if not (named_class(settings, {}) and is_faithful(draft)):
-        settings["tokenizer_class"] = GENERIC_CLASS
+        settings = _save_python_only(tokenizer, folder)
     model_config = folder / "config.json"
     if model_config.is_file() and (read_json(model_config).get("type_vocab_size") or 0) < 2:
         settings["model_input_names"] = ["input_ids", "attention_mask"]
-    atomic.write_text(folder / "tokenizer.json", draft.to_json())
     config = json.dumps(settings, ensure_ascii=False, indent=2, sort_keys=True)
     atomic.write_text(folder / "tokenizer_config.json", config + "\n")
 
 
-def _save_python_only(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> None:
+def _save_draft(draft: Draft, folder: Path) -> Json:
+    """Write the vocabulary, and return the settings that go with it."""
+    atomic.write_text(folder / "tokenizer.json", draft.to_json())
+    # A named class is worth keeping, since options such as add_prefix_space work only through it.
+    keep_class = named_class(draft.settings, {}) and is_faithful(draft)
+    return draft.settings | ({} if keep_class else {"tokenizer_class": GENERIC_CLASS})
+
+
+def _save_python_only(tokenizer: "PreTrainedTokenizerBase", folder: Path) -> Json:
     """Keep the files that it was read from, since BERTweet's class writes merges that it then misreads."""
     sources = {name: getattr(tokenizer, key, None) for key, name in tokenizer.vocab_files_names.items()}
     originals = {name: Path(path).read_bytes() for name, path in sources.items() if path and Path(path).is_file()}
     tokenizer.save_pretrained(folder)
     for name, content in originals.items():
         (folder / name).write_bytes(content)
+    return read_json(folder / "tokenizer_config.json")
 
 
 @contextmanager

@@ -78,6 +78,13 @@ def test_merges_with_spaces(bpe, ship, repaired, sentences):
     assert tokenizer.encode(sentences[0]) == pairs.encode(sentences[0]).ids
 
 
+def test_merges_with_trailing_spaces_are_all_kept(bpe, ship, repaired):
+    spec = bpe()
+    sound = AutoTokenizer.from_pretrained(ship(spec))
+    spec["model"]["merges"] = [f"{left} {right} " for left, right in spec["model"]["merges"]]
+    assert repaired(ship(spec), finds=["merges-with-spaces"]).encode(TEXT) == sound.encode(TEXT)
+
+
 def test_a_merge_that_splits_two_ways_is_named(bpe, ship):
     spec = bpe(byte_level=False)
     spec["model"]["vocab"] |= {token: 110 + n for n, token in enumerate(["X", "Y", "X ", " Y", "X Y"])}

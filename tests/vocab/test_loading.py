@@ -92,6 +92,8 @@ def test_what_is_no_tokenizer(tmp_path, write):
         load_tokenizer(tmp_path / "absent")
     with pytest.raises(MlmkitError, match="holds no tokenizer"):
         load_tokenizer(write({"config.json": {"model_type": "bert"}}))
+    with pytest.raises(MlmkitError, match="gives 'a' the id '0'"):
+        load_tokenizer(write({"vocab.json": {"a": "0"}, "merges.txt": []}))
     with pytest.raises(MlmkitError, match=r"merges\.txt is missing"):
         load_tokenizer(write({"vocab.json": {"a": 0}}))
 

@@ -15,8 +15,7 @@ def unsplit_merges(draft: Draft) -> Iterator[Fault]:
         draft.merges[rank] = merge.split(" ")
         if len(draft.merges[rank]) == 2:
             continue
-        pairs = ([merge[:cut], merge[cut + 1 :]] for cut, letter in enumerate(merge) if letter == " ")
-        if fitting := [pair for pair in pairs if _fits(draft, pair)]:
+        if fitting := _splits(draft, merge):
             spaced.append(merge)
             # A trainer numbers tokens as it makes them, so both halves are older than what they make.
             draft.merges[rank] = min(fitting, key=lambda pair: _age(draft, pair))
@@ -25,7 +24,7 @@ def unsplit_merges(draft: Draft) -> Iterator[Fault]:
     if spaced:
         yield Fault(
             "merges-with-spaces",
-            f"merges whose tokens hold spaces are stored as strings ({listing(spaced, 4)})",
+            f"merges are stored as strings that do not hold exactly one space ({listing(spaced, 4)})",
             "the tokenizers library cannot load the file",
             "store each merge as a pair, divided where the vocabulary has both halves",
             "loading",
@@ -62,6 +61,15 @@ def dropout(draft: Draft) -> Iterator[Fault]:
             "switch dropout off",
             "loading",
         )
+
+
+def _splits(draft: Draft, merge: str) -> list[list[str]]:
+    exact = [[merge[:cut], merge[cut + 1 :]] for cut, letter in enumerate(merge) if letter == " "]
+    # If none of these fits, the extra spaces may be an editor's, and part of no token.
+    for pairs in (exact, [merge.split()]):
+        if fitting := [pair for pair in pairs if _fits(draft, pair)]:
+            return fitting
+    return []
 
 
 def _fits(draft: Draft, pair: list[str]) -> bool:

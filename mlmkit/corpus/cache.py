@@ -24,7 +24,7 @@ _RANGES_BETWEEN_RELEASES = 256
 
 
 def cache_folder(data: Data) -> Path:
-    """Where prepared corpora are kept. Token ids give the text away, so a new folder is for its owner only."""
+    """Where prepared corpora are kept. Token ids give the text away, so a new folder is private."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mlmkit"
     folder = Path(data.cache_dir or os.environ.get("MLMKIT_CACHE") or default).expanduser().absolute()
     with writing_to(folder):

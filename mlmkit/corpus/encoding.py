@@ -11,7 +11,7 @@ from mlmkit.corpus.spans import bounds_of, positions
 from mlmkit.errors import MlmkitError
 from mlmkit.sources import CONTEXT, Document
 from mlmkit.vocab import TextEncoder
-from mlmkit.words import WordBoundaryDetector, vocabulary_size
+from mlmkit.words import Unit, WordBoundaryDetector, vocabulary_size
 
 # One row for each document, or piece of a long one.
 ROW = np.dtype([("key", "<u4"), ("tokens", "<u4"), ("flags", "u1")])
@@ -31,7 +31,7 @@ def content_key(content: bytes) -> int:
 class DocumentEncoder:
     """With `join`, each document ends in the separator, so that a joined sequence is one stretch of ids."""
 
-    def __init__(self, tokenizer: Any, unit: str, join: bool) -> None:
+    def __init__(self, tokenizer: Any, unit: Unit, join: bool) -> None:
         self._tokenizer, self._unit = tokenizer, unit
         self._text = TextEncoder(tokenizer)
         self.prefix, self.suffix = [int(i) for i in self._text.prefix], [int(i) for i in self._text.suffix]
@@ -79,9 +79,7 @@ class DocumentEncoder:
         rows["flags"] = opens * OPENS_DOCUMENT + opens_file * OPENS_FILE + blank * BLANK
         return Encoded(ids.astype(self.dtype), starts, rows)
 
-    def _without_context(
-        self, pieces: Sequence[Document], bounds: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _without_context(self, pieces: Sequence[Document], bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where each piece's own tokens begin, and how many there are.
 
         Tokenizers treat the ends of a text specially, so both neighbours encode the text around a seam,

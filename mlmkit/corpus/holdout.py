@@ -8,7 +8,7 @@ import numpy as np
 from mlmkit.recipe.schema import Data
 
 _KEYS = 1 << 32
-_MOST_CANDIDATES = 1 << 22
+_SPARE_KEYS = 1024  # in place of those that turn out too large
 
 KeysAndTokens = tuple[np.ndarray, np.ndarray]
 
@@ -23,22 +23,29 @@ class Candidates(NamedTuple):
 
 def find_candidates(sources: Iterable[Iterable[KeysAndTokens]], data: Data) -> Candidates:
     """One pass in bounded memory: a hold-out of n tokens has at most n keys, and they are the lowest."""
-    room = min(data.holdout_tokens + 1024, _MOST_CANDIDATES)
-    keys, tokens, total, highest = np.empty(0, np.uint32), np.empty(0, np.int64), 0, []
+    room = data.holdout_tokens + _SPARE_KEYS
+    found = [(np.empty(0, np.uint32), np.empty(0, np.int64))]
+    ceiling, unmerged, total, highest = _KEYS - 1, 0, 0, []
     for source in sources:
         highest.append(0)
-        for new_keys, new_tokens in source:
-            total += int(new_tokens.sum())
-            wanted = new_tokens > 0
-            highest[-1] = max(highest[-1], int(new_keys[wanted].max(initial=0)))
-            if len(keys) == room:
-                wanted &= new_keys <= keys[-1]
-            keys, inverse = np.unique(np.append(keys, new_keys[wanted]), return_inverse=True)
-            tokens = np.bincount(inverse, np.append(tokens, new_tokens[wanted])).astype(np.int64)
-            keys, tokens = keys[:room], tokens[:room]
+        for keys, tokens in source:
+            total += int(tokens.sum())
+            highest[-1] = max(highest[-1], int(keys[tokens > 0].max(initial=0)))
+            wanted = (tokens > 0) & (keys <= ceiling)
+            found.append((keys[wanted], tokens[wanted]))
+            if (unmerged := unmerged + len(found[-1][0]) + 1) > room:
+                found, unmerged = [_lowest(found, room)], 0
+                ceiling = found[0][0][-1] if len(found[0][0]) == room else ceiling
+    keys, tokens = _lowest(found, room)
     # Each source of a mixture keeps one key, or a small one could vanish from training.
     free = ~np.isin(keys, highest if len(highest) > 1 else [])
     return Candidates(keys[free], tokens[free], total)
+
+
+def _lowest(found: list[KeysAndTokens], count: int) -> KeysAndTokens:
+    keys, tokens = map(np.concatenate, zip(*found, strict=True))
+    keys, inverse = np.unique(keys, return_inverse=True)
+    return keys[:count], np.bincount(inverse, tokens)[:count].astype(np.int64)
 
 
 def can_fill_holdout(candidates: Candidates, data: Data) -> bool:
@@ -48,7 +55,7 @@ def can_fill_holdout(candidates: Candidates, data: Data) -> bool:
 
 
 def choose_keys(candidates: Candidates, data: Data) -> np.ndarray:
-    """The keys under the `holdout` share of all hashes, as far as the cap allows; at least one if possible."""
+    """The keys in the lowest `holdout` share of hashes, up to the cap; at least one if possible."""
     cap = _cap(candidates, data)
     fits = candidates.tokens <= cap
     keys, tokens = candidates.keys[fits], candidates.tokens[fits]

@@ -129,9 +129,7 @@ class _Side:
 
     def manifest(self, folder: Path) -> dict[str, Any]:
         tokens, unknown = int(self.text_counts().sum()), self._encoder.unknown
-        shards = {
-            shard: number for number, shard in enumerate(dict.fromkeys(run[1] for run in self.stream.runs))
-        }
+        shards = {shard: number for number, shard in enumerate(dict.fromkeys(run[1] for run in self.stream.runs))}
         return {
             "documents": self._documents,
             "blank": self._blank,

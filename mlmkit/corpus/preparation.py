@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,10 +15,11 @@ from mlmkit.corpus.index import COUNT, COUNTS, write_index
 from mlmkit.corpus.sequences import Sequences
 from mlmkit.corpus.store import Store
 from mlmkit.corpus.summary import Summary
-from mlmkit.corpus.tokenizing import tokenize
+from mlmkit.corpus.tokenizing import Progress, tokenize
 from mlmkit.errors import MlmkitError
 from mlmkit.recipe.schema import Data
 from mlmkit.sources import list_files
+from mlmkit.words import Unit
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +36,7 @@ class Corpus:
     """How often each id occurs in the training text."""
 
 
-def prepare(
-    data: Data, tokenizer: Any, unit: str, on_progress: Callable[[int], None] | None = None
-) -> Corpus:
+def prepare(data: Data, tokenizer: Any, unit: Unit, on_progress: Progress | None = None) -> Corpus:
     """Tokenise and index whatever the cache lacks, and open the result.
 
     Any number of processes may call this at once, and will share the work. `on_progress` is given the
@@ -45,21 +44,17 @@ def prepare(
     """
     encoder = DocumentEncoder(tokenizer, unit, data.join)
     if data.max_length <= len(encoder.prefix) + len(encoder.suffix):
-        raise MlmkitError(
-            f"data.max_length {data.max_length} leaves no room beside the special tokens; raise it"
-        )
-    skipped_files = _note_skipped_files(data)
+        raise MlmkitError(f"data.max_length {data.max_length} leaves no room beside the special tokens; raise it")
+    skipped_files = _check_files(data)
     cache = cache_folder(data)
     with writing_to(cache):
         # The user may have named a cache folder that others can read.
         root = cache / "corpora"
         root.mkdir(mode=0o700, exist_ok=True)
-        sources = tokenize([*data.train, *data.validation], encoder, root / "shards", on_progress or _ignore)
+        sources = tokenize([*data.train, *data.validation], encoder, root / "shards", on_progress)
         train, validation = sources[: len(data.train)], sources[len(data.train) :]
         settings = data.model_dump(include={"max_length", "join", "holdout", "holdout_tokens"})
-        key = cache_key(
-            [source.key for source in sources], len(train), encoder.prefix, encoder.suffix, settings
-        )
+        key = cache_key([source.key for source in sources], len(train), encoder.prefix, encoder.suffix, settings)
         index = Entry(root / "indexes" / key)
         index.build(partial(write_index, train, validation, encoder, data), wait=True)
     corpus = _open(index, encoder, data, skipped_files)
@@ -67,12 +62,13 @@ def prepare(
     return corpus
 
 
-def _ignore(tokens: int) -> None:
-    pass
-
-
-def _note_skipped_files(data: Data) -> int:
-    skipped = [path for source in (*data.train, *data.validation) for path in list_files(source).skipped]
+def _check_files(data: Data) -> int:
+    """Warn of files that are on both sides or on neither, and count the latter."""
+    listings = [[list_files(source) for source in side] for side in (data.train, data.validation)]
+    train, validation = ({path.resolve() for files, _ in side for path in files} for side in listings)
+    if both := train & validation:
+        logger.warning("%s is in data.train too, so the validation loss will be too low", min(both))
+    skipped = [path for side in listings for _, paths in side for path in paths if path.resolve() not in train]
     if skipped:
         logger.warning(
             "not taken for data: %s%s; name a file, or a glob, to have it read",
@@ -105,9 +101,7 @@ def _open(index: Entry, encoder: DocumentEncoder, data: Data, skipped_files: int
         held_out_sequences=len(validation),
         held_out_tokens=held["tokens"],
     )
-    digest = content_hash(
-        kept["digest"], held["digest"], encoder.prefix, encoder.suffix, shares and [shares, sizes]
-    )
+    digest = content_hash(kept["digest"], held["digest"], encoder.prefix, encoder.suffix, shares and [shares, sizes])
     counts = read_array(index.files / COUNTS, COUNT, 0, encoder.vocabulary).copy()
     return Corpus(train, validation, summary, digest, counts)
 
@@ -128,11 +122,9 @@ def _warn_of_holdout(summary: Summary, data: Data) -> None:
     if data.validation or not data.holdout:
         return
     if not summary.held_out_sequences:
-        logger.warning(
-            "nothing can be held out, as the corpus is one sequence or one group; set data.validation"
-        )
+        logger.warning("nothing can be held out, as the corpus is one sequence or one group; set data.validation")
     elif summary.held_out_tokens > data.holdout_tokens:
         logger.warning(
-            "the smallest group or sequence is held out whole, although its %s tokens are over data.holdout_tokens",
+            "the smallest group or sequence is held out whole: %s tokens, over data.holdout_tokens",
             f"{summary.held_out_tokens:,}",
         )

@@ -41,10 +41,7 @@ class Sequences:
         self._special = len(prefix) + len(suffix)
         tokens = [source["tokens"] for source in sources]
         if shares:
-            tokens = [
-                round(len(self) * p * n / size)
-                for p, n, size in zip(shares, tokens, self._sizes, strict=True)
-            ]
+            tokens = [round(len(self) * p * n / size) for p, n, size in zip(shares, tokens, self._sizes, strict=True)]
         self.tokens = sum(tokens) + len(self) * self._special
         """Tokens an epoch, special tokens included; when sources are mixed, the expected number."""
 

@@ -25,9 +25,7 @@ def write_shard(folder: Path, batches: Iterable[Encoded]) -> dict[str, Any]:
         (folder / ROWS).open("wb") as rows_file,
     ):
         for batch in batches:
-            whole_bytes, bits = np.split(
-                np.append(bits, batch.starts), [(len(bits) + len(batch.ids)) // 8 * 8]
-            )
+            whole_bytes, bits = np.split(np.append(bits, batch.starts), [(len(bits) + len(batch.ids)) // 8 * 8])
             starts_file.write(np.packbits(whole_bytes).tobytes())
             ids_file.write(batch.ids.tobytes())
             rows_file.write(batch.rows.tobytes())

@@ -25,9 +25,7 @@ class Store:
     def __init__(self, index: Path, manifest: dict[str, Any], dtype: np.dtype) -> None:
         self._index, self._dtype = index, dtype
         self._shards = [os.path.normpath(index.parent / shard) for shard in manifest["shards"]]
-        self._run_starts, self._run_shards, self._run_offsets = (
-            np.array(manifest["runs"], int).reshape(-1, 3).T
-        )
+        self._run_starts, self._run_shards, self._run_offsets = np.array(manifest["runs"], int).reshape(-1, 3).T
         self._run_stops = np.append(self._run_starts[1:], np.iinfo(np.int64).max)
 
     def locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

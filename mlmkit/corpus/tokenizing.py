@@ -27,6 +27,8 @@ LARGEST_SHARD = 64 << 20
 _SHARD_GROWTH = 8
 _DOCUMENT_OVERHEAD = 16  # so that a batch of empty rows ends too
 
+Progress = Callable[[int], object]
+
 
 @dataclass(frozen=True)
 class TokenizedSource:
@@ -39,16 +41,13 @@ class TokenizedSource:
 
 
 def tokenize(
-    sources: Sequence[Source], encoder: DocumentEncoder, root: Path, on_tokens: Callable[[int], None]
+    sources: Sequence[Source], encoder: DocumentEncoder, root: Path, on_tokens: Progress | None
 ) -> list[TokenizedSource]:
     """Return once every source has all its shards. `on_tokens` hears of each batch tokenised here."""
     versions = [fingerprint([source]) for source in sources]
     keys = [cache_key(version, encoder.settings) for version in versions]
     jobs = [
-        [
-            _Job(part, root / key / f"{n:05}", encoder, on_tokens)
-            for n, part in enumerate(split_source(source))
-        ]
+        [_Job(part, root / key / f"{n:05}", encoder, on_tokens) for n, part in enumerate(split_source(source))]
         for source, key in zip(sources, keys, strict=True)
     ]
     unfinished = [job for parts in jobs for job in parts if not job.done]
@@ -72,7 +71,7 @@ class _Job:
     part: Part
     folder: Path
     encoder: DocumentEncoder
-    on_tokens: Callable[[int], None]
+    on_tokens: Progress | None
     read_through: bool = False
 
     @property
@@ -121,7 +120,8 @@ class _Job:
 
     def _encode(self, batch: list[Document]) -> Encoded:
         encoded = self.encoder.encode(batch)
-        self.on_tokens(len(encoded.ids))
+        if self.on_tokens:
+            self.on_tokens(len(encoded.ids))
         return encoded
 
 

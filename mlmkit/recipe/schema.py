@@ -37,13 +37,12 @@ def _seconds(value: Any) -> Any:
     part = r"\s*(\d+(?:\.\d+)?)\s*([dhms])"
     if not re.fullmatch(f"(?:{part})+", value):
         raise ValueError("write a duration with its unit, such as 90s, 10m or 1h30m")
-    return sum(
-        float(n) * {"d": 86400, "h": 3600, "m": 60, "s": 1}[unit] for n, unit in re.findall(part, value)
-    )
+    return sum(float(n) * {"d": 86400, "h": 3600, "m": 60, "s": 1}[unit] for n, unit in re.findall(part, value))
 
 
 def _known_encoding(name: str) -> str:
     try:
+        "a".encode(name)  # refuses codecs such as base64 too
         return codecs.lookup(name).name
     except LookupError:
         raise ValueError("no such text encoding") from None
@@ -62,7 +61,9 @@ Rate = Annotated[float, Field(gt=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 StepsOrShare = Annotated[float, Field(ge=0), AfterValidator(_steps_or_share)]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
+PathText = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 Column = Annotated[int, Field(ge=0)] | str
+Cadence = Annotated[int, Field(ge=0)] | Literal["epoch"]
 Strings = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=list[str] | str)]
 Duration = Annotated[Positive, BeforeValidator(_seconds, json_schema_input_type=float | str)]
 
@@ -166,7 +167,7 @@ class Reading(Section):
 
 
 class Source(Reading):
-    path: str | None = None
+    path: PathText | None = None
     """A file, a folder, a glob or a `datasets` folder."""
     dataset: Any = None
     """A hub data set's name or, from Python, a `Dataset` object."""
@@ -178,7 +179,7 @@ class Source(Reading):
     """This source's share of the sequences, relative to the other sources' weights."""
     max_tokens: Count | None = None
     """Stop reading this source after about this many tokens."""
-    word_refs: str | None = None
+    word_refs: PathText | None = None
     """A file with one JSON list a document: the positions, counting `[CLS]`, that continue a word."""
 
     @model_validator(mode="after")
@@ -188,9 +189,7 @@ class Source(Reading):
         return self
 
 
-Sources = Annotated[
-    list[Source], BeforeValidator(_listed, json_schema_input_type=list[Source | str] | Source | str)
-]
+Sources = Annotated[list[Source], BeforeValidator(_listed, json_schema_input_type=list[Source | str] | Source | str)]
 
 
 class Data(Reading):
@@ -333,9 +332,9 @@ class Training(Section):
     """Recompute each layer in the backward pass to save memory."""
     log_every: Count = 10
     """Steps between lines of `metrics.jsonl`."""
-    eval_every: Annotated[int, Field(ge=0)] = 200
+    eval_every: Cadence = 200
     """Steps between evaluations, besides those before the first and after the last step; 0 for none at all."""
-    save_every: Annotated[int, Field(ge=0)] = 200
+    save_every: Cadence = 200
     """Steps between checkpoints; 0 leaves only those every 30 minutes and at the end."""
     keep_checkpoints: Annotated[int, Field(ge=1)] = 2
     """How many checkpoints to keep."""

@@ -15,6 +15,7 @@ from mlmkit.sources.files import file_format
 from mlmkit.sources.streams import BLOCK, COMPRESSIONS, open_bytes, unreadable
 
 _BATCH_ROWS = 256
+_BATCH_BYTES = 16 << 20
 
 
 def read_arrow(path: Path, source: Source) -> Iterator[Record]:
@@ -58,7 +59,10 @@ def _parquet_batches(stream: IO[bytes], path: Path, source: Source) -> Iterator[
 
     table = parquet.ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False)
     names = _wanted(table.schema_arrow, path, source)
-    for batch in table.iter_batches(_BATCH_ROWS, columns=names, use_threads=False):
+    groups = map(table.metadata.row_group, range(table.num_row_groups))
+    row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+    rows = min(_BATCH_ROWS, _BATCH_BYTES // (row_bytes + 1) + 1)
+    for batch in table.iter_batches(rows, columns=names, use_threads=False):
         yield batch.select(names)
 
 

@@ -1,6 +1,8 @@
 """Which column holds the text, and what a cell is worth. The same rules hold for every kind of table."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -8,6 +10,8 @@ from mlmkit.errors import MlmkitError
 from mlmkit.recipe.schema import Source
 from mlmkit.sources.documents import Record
 from mlmkit.sources.streams import MAX_RECORD, too_long
+
+logger = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 100
 
@@ -23,14 +27,27 @@ def plain_name(name: str) -> str:
     return name.strip().casefold()
 
 
+def text_name(source: Source) -> str:
+    """The plain name by which to recognise a header."""
+    return plain_name(source.column) if isinstance(source.column, str) else "text"
+
+
 def choose_columns(table: object, names: Sequence[str], strings: Sequence[str], source: Source) -> Columns:
     """The column that the user named, or `text`, or the only one of `strings`."""
     wanted = source.column
     if wanted is None:
+        wanted = "text"
         others = [name for name in strings if plain_name(name) != plain_name(str(source.group_by))]
-        wanted = others[0] if len(others) == 1 and "text" not in map(plain_name, names) else "text"
+        if len(others) == 1 and wanted not in map(plain_name, names):
+            wanted = others[0]
+            _note_column(source.path or str(table), wanted)
     group = None if source.group_by is None else _find(table, names, source.group_by, "group_by")
     return Columns(_find(table, names, wanted, "column"), group)
+
+
+@cache  # once a source, however many files it has
+def _note_column(source: str, column: str) -> None:
+    logger.info("%s has no column 'text'; reading %r, its only column of strings", source, column)
 
 
 def _find(table: object, names: Sequence[str], wanted: int | str, setting: str) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mlmkit.errors import MlmkitError
 from mlmkit.recipe.schema import Source
-from mlmkit.sources.columns import SAMPLE_ROWS, choose_columns, make_record, plain_name
+from mlmkit.sources.columns import SAMPLE_ROWS, choose_columns, make_record, plain_name, text_name
 from mlmkit.sources.documents import Record
 from mlmkit.sources.files import file_format
 from mlmkit.sources.streams import MAX_RECORD, read_lines, too_long
@@ -28,9 +28,7 @@ class _Row(NamedTuple):
 
 def read_delimited(path: Path, source: Source) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    rows = _rows(
-        read_lines(path, source.encoding), source.delimiter or _delimiter(path, source), path, source
-    )
+    rows = _rows(read_lines(path, source.encoding), source.delimiter or _delimiter(path, source), path, source)
     sample = list(islice(rows, SAMPLE_ROWS))
     if not sample:
         return
@@ -85,30 +83,37 @@ def _rows(lines: Iterable[str], delimiter: str, path: Path, source: Source) -> I
 
 
 def _swallowed_rows(cells: list[str], delimiter: str) -> bool:
-    """Whether each line of this row would be a full row if quotes meant nothing. Only tabs are that telling."""
+    """Whether each line of this row would be a full row if quotes meant nothing. Only tabs can tell."""
     lines = delimiter.join(cells).split("\n")
     return delimiter == "\t" and len(cells) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
 
 def _delimiter(path: Path, source: Source) -> str:
-    """The delimiter that reveals the header or, failing that, gives rows of one width."""
+    """The delimiter that reveals the header or, failing that, the one that gives rows of one width."""
     usual = "\t" if file_format(path) == "tsv" else ","
     lines = list(islice(read_lines(path, source.encoding), SAMPLE_ROWS))
-
-    def evidence(delimiter: str) -> tuple[bool, bool, bool]:
+    even = []
+    for delimiter in dict.fromkeys(usual + ",;\t|"):
         rows = [cells for cells in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, cells))]
-        named = any(len(cells) > 1 and _names_text(cells, source) for cells in rows[:_TITLE_ROWS])
-        # The sample's last row may be cut short.
-        widths = {len(cells) for cells in (rows[:-1] if len(lines) == SAMPLE_ROWS else rows)}
-        # Commas in a TSV of one column are prose, however regular.
-        even = usual == "," and len(widths) == 1 and widths != {1}
-        return named, even, delimiter == usual
-
-    return max(",;\t|", key=evidence)
+        if any(len(cells) > 1 and _names_text(cells, source) for cells in rows[:_TITLE_ROWS]):
+            return delimiter
+        widths = {len(cells) for cells in rows[: -1 if len(lines) == SAMPLE_ROWS else None]}
+        if len(widths) == 1 and widths != {1}:
+            even.append(delimiter)
+    if "\t" in even:
+        return "\t"
+    if even in ([], [usual]):
+        return usual
+    # The others occur in prose, so a few even rows are no proof, and none are in a file that promises tabs.
+    if len(even) == 1 and usual == "," and len(lines) > 2:
+        return even[0]
+    raise MlmkitError(
+        f"{path} could be divided at {' or '.join(map(repr, dict.fromkeys([usual, *even])))}; set data.delimiter"
+    )
 
 
 def _names_text(cells: list[str], source: Source) -> bool:
-    return plain_name(source.column if isinstance(source.column, str) else "text") in map(plain_name, cells)
+    return text_name(source) in map(plain_name, cells)
 
 
 def _header(sample: list[_Row], path: Path, source: Source) -> int | None:
@@ -118,6 +123,8 @@ def _header(sample: list[_Row], path: Path, source: Source) -> int | None:
         if _names_text(cells, source) and all(count < filled[number] for count in filled[:number]):
             return number
     if isinstance(source.column, int):
+        if filled[0] == 1 and min(filled[1:][-_TITLE_ROWS:], default=0) > 1:
+            logger.warning("%s, line %d looks like a title, but is read as a row", path, sample[0].line)
         return None
     number = next((n for n, count in enumerate(filled[:_TITLE_ROWS]) if count > 1), 0)
     cells = sample[number].cells

@@ -43,9 +43,7 @@ class Listing(NamedTuple):
 def file_format(path: Path) -> str:
     """A file with an unknown ending, such as `wiki.train.raw`, is plain text."""
     if _ending(path) in _NOT_TEXT:
-        raise MlmkitError(
-            f"{path}: {_ending(path)} files are not read; unpack it, or export it as text or CSV"
-        )
+        raise MlmkitError(f"{path}: {_ending(path)} files are not read; unpack it, or export it as text or CSV")
     return _FORMATS.get(_ending(path), "text")
 
 

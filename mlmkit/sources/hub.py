@@ -1,5 +1,8 @@
 """Hub data sets, streamed, and `Dataset` objects."""
 
+import hashlib
+import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,11 +12,11 @@ from mlmkit.recipe.schema import Source
 from mlmkit.sources.columns import mapping_records
 from mlmkit.sources.documents import Record
 
+_MOST_CHARACTERS_A_TOKEN = 8
+
 
 def dataset_name(source: Source) -> str:
-    return (
-        source.dataset if isinstance(source.dataset, str) else f"the {type(source.dataset).__name__} object"
-    )
+    return source.dataset if isinstance(source.dataset, str) else f"the {type(source.dataset).__name__} object"
 
 
 def read_dataset(source: Source) -> Iterator[Record]:
@@ -31,7 +34,6 @@ def read_dataset(source: Source) -> Iterator[Record]:
 def dataset_version(source: Source) -> Any:
     """A JSON value that changes with the data set's content."""
     import datasets
-    from datasets.fingerprint import Hasher
 
     with _explained(source):
         if isinstance(source.dataset, str):
@@ -40,7 +42,17 @@ def dataset_version(source: Source) -> Any:
             # A hub file's address holds its commit; a local file's metadata is its modification time.
             return [source.dataset, builder.config_id, list(files), files.origin_metadata]
         rows = _chosen_split(source.dataset, source)
-        return rows._fingerprint if isinstance(rows, datasets.Dataset) else Hasher.hash(rows)
+        return rows._fingerprint if isinstance(rows, datasets.Dataset) else _hash_of_text(source)
+
+
+def _hash_of_text(source: Source) -> str:
+    """Nothing but reading an `IterableDataset` tells whether what is behind it has changed."""
+    digest, left = hashlib.sha256(), (source.max_tokens or math.inf) * _MOST_CHARACTERS_A_TOKEN
+    for record in read_dataset(source):
+        digest.update(json.dumps(record).encode())
+        if (left := left - len(record.text)) <= 0:
+            break
+    return digest.hexdigest()
 
 
 def _chosen_split(splits: Any, source: Source) -> Any:
@@ -48,8 +60,7 @@ def _chosen_split(splits: Any, source: Source) -> Any:
         return splits
     if source.split not in splits:
         raise MlmkitError(
-            f"{dataset_name(source)} has no split {source.split!r}; "
-            f"set split to one of: {', '.join(map(str, splits))}"
+            f"{dataset_name(source)} has no split {source.split!r}; set split to one of: {', '.join(map(str, splits))}"
         )
     return splits[source.split]
 

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from mlmkit.errors import MlmkitError
 from mlmkit.recipe.schema import Source
-from mlmkit.sources.columns import mapping_records, plain_name
+from mlmkit.sources.columns import mapping_records, plain_name, text_name
 from mlmkit.sources.documents import Record
 from mlmkit.sources.streams import BLOCK, MAX_RECORD, open_text, read_lines, too_long
 
@@ -28,7 +28,7 @@ def read_json(path: Path, source: Source) -> Iterator[Record]:
     with open_text(path, source.encoding) as stream:
         values = _Scanner(stream, path).values()
         first = list(islice(values, 2))
-        if len(first) == 1 and (wrapped := _unwrap(first[0][1], source)):
+        if len(first) == 1 and (wrapped := _unwrap(first[0][1], path, source)):
             yield from _records(enumerate(wrapped, 1), path, source, "record")
         else:
             yield from _records(chain(first, values), path, source)
@@ -44,23 +44,27 @@ def _as_row(value: Any, source: Source) -> dict[str, Any]:
         return value
     if isinstance(value, list):
         return {str(position): cell for position, cell in enumerate(value)}
-    return {} if value is None else {_text_name(source): value}
+    return {} if value is None else {text_name(source): value}
 
 
-def _text_name(source: Source) -> str:
-    return source.column if isinstance(source.column, str) else "text"
-
-
-def _unwrap(value: Any, source: Source) -> list[Any] | None:
+def _unwrap(value: Any, path: Path, source: Source) -> list[Any] | None:
     """The records of `{"data": [...]}` or `{"text": [...]}`; None if the value is itself a record."""
     if not isinstance(value, dict):
         return None
+    wanted = text_name(source)
     for name, cell in value.items():
-        if plain_name(name) == plain_name(_text_name(source)):
+        if plain_name(name) == wanted:
             return cell if isinstance(cell, list) else None
     lists = [cell for cell in value.values() if isinstance(cell, list) and cell]
-    # With several lists, the message about columns names them; a title beside them must not pass for the text.
-    return lists[0] if len(lists) == 1 else [dict.fromkeys(value)] if lists else None
+    named = [rows for rows in lists if isinstance(rows[0], dict) and wanted in map(plain_name, rows[0])]
+    if len(named) == 1 or len(lists) == len(value) == 1:
+        return (named or lists)[0]
+    if lists:
+        raise MlmkitError(
+            f"{path} is one object, and the text could be in any of {', '.join(map(repr, list(value)[:30]))}; "
+            "set data.column to the text's key, or save one array of records"
+        )
+    return None
 
 
 def _line_values(path: Path, encoding: str) -> Numbered:

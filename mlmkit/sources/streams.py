@@ -54,7 +54,7 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
         # Both are valid in the stated encoding, so decoding alone would pass them on as nonsense.
         if start.startswith(codecs.BOM_UTF8) and codec != "utf-8-sig":
             raise MlmkitError(f"{path} is marked as UTF-8, not {encoding}; set encoding: utf-8 for it")
-        if codecs.getincrementaldecoder(codec)().decode(start).count("\0") > len(start) // 100:
+        if codecs.getincrementaldecoder(codec)().decode(start).count("\0") > 2 + len(start) // 100:
             raise MlmkitError(
                 f"{path} is full of NUL bytes, so it is not {encoding} text; "
                 "convert it to text, or set data.encoding (to utf-16-le, say)"

@@ -9,7 +9,7 @@ from mlmkit.recipe.schema import DocumentUnit, Source
 from mlmkit.sources.documents import Record
 from mlmkit.sources.streams import BLOCK, open_text
 
-_BETWEEN_DOCUMENTS = {"line": re.compile(r"\n"), "paragraph": re.compile(r"\n\s*\n"), "file": None}
+_BETWEEN_DOCUMENTS = {"line": re.compile(r"\n+"), "paragraph": re.compile(r"\n\n+"), "file": None}
 
 
 def read_text(path: Path, source: Source) -> Iterator[Record]:
@@ -26,27 +26,26 @@ def read_python_docs() -> Iterator[Record]:
     from pydoc_data.topics import topics
 
     text = "\n\n".join(topics[name] for name in sorted(topics))
-    return map(
-        Record, dict.fromkeys(paragraph.strip() for paragraph in text.split("\n\n") if paragraph.strip())
-    )
+    return map(Record, dict.fromkeys(paragraph.strip() for paragraph in text.split("\n\n") if paragraph.strip()))
 
 
 def _split(blocks: Iterable[str], unit: DocumentUnit) -> Iterator[Record]:
-    """Documents without the white space around them; one that spans blocks comes as several records."""
-    between = _BETWEEN_DOCUMENTS[unit]
-    held = ""
+    """Documents without the white space around them and at the ends of their lines.
+
+    One that spans blocks comes as several records.
+    """
+    between, held = _BETWEEN_DOCUMENTS[unit], ""
     for block in blocks:
-        text = held + block.replace("\ufeff", "") if held else block.replace("\ufeff", "").lstrip()
-        # Only the next block can tell whether the white space at the end of this one ends a document.
+        text = (held + block.replace("\ufeff", "")).lstrip()
+        # What white space at the end of a block means is for the next block to tell. It is held back with
+        # the character before it, so that the next text does not begin with it.
         content = text.rstrip()
         if not content:
             continue
-        *finished, last = between.split(content) if between else [content]
-        for number, part in enumerate(finished):
-            if part := part.strip() if number else part.rstrip():
-                yield Record(part)
-        last = last.lstrip() if finished else last
-        yield Record(last[:-1], unfinished=True)
         held = text[len(content) - 1 :]
+        content = "\n".join(map(str.rstrip, content.split("\n")))
+        *finished, last = map(str.lstrip, between.split(content) if between else [content])
+        yield from map(Record, finished)
+        yield Record(last[:-1], unfinished=True)
     if held:
         yield Record(held.rstrip())

@@ -19,16 +19,12 @@ def with_word_refs(documents: Iterable[Document], path: Path) -> Iterator[Docume
         count += 1
         refs = next(lists, None)
         if refs is None:
-            raise MlmkitError(
-                f"{path} has no list for document {count}; it needs one for each non-empty line"
-            )
+            raise MlmkitError(f"{path} has no list for document {count}; it needs one for each non-empty line")
         if document.after:
             raise MlmkitError(f"{refs.place}: its document is over {PIECE:,} characters long; split the line")
         yield document._replace(word_refs=refs)
     if extra := next(lists, None):
-        raise MlmkitError(
-            f"{extra.place}: a list too many for {count} documents; make the file from this text"
-        )
+        raise MlmkitError(f"{extra.place}: a list too many for {count} documents; make the file from this text")
 
 
 def _read(path: Path) -> Iterator[WordRefs]:
@@ -40,7 +36,5 @@ def _read(path: Path) -> Iterator[WordRefs]:
         except json.JSONDecodeError:
             positions = None
         if not isinstance(positions, list) or any(type(position) is not int for position in positions):
-            raise MlmkitError(
-                f"{path}, line {number}: not a list of token positions; write one such as [2, 3]"
-            )
+            raise MlmkitError(f"{path}, line {number}: not a list of token positions; write one such as [2, 3]")
         yield WordRefs(positions, f"{path}, line {number}")

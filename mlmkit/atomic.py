@@ -25,15 +25,22 @@ def staged_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def write_text(target: Path, text: str) -> None:
-    """Create or replace a UTF-8 file."""
+@contextmanager
+def staged_file(target: Path) -> Iterator[Path]:
+    """Yield a path to write to, which replaces `target` if the block succeeds."""
     staging = _beside(target)
     try:
-        staging.write_text(text, encoding="utf-8")
+        yield staging
         flush(staging)
         staging.replace(target)
     finally:
         staging.unlink(missing_ok=True)
+
+
+def write_text(target: Path, text: str) -> None:
+    """Create or replace a UTF-8 file."""
+    with staged_file(target) as staging:
+        staging.write_text(text, encoding="utf-8")
 
 
 def remove(path: Path) -> None:

@@ -26,3 +26,40 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MLMKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def prose(tmp_path_factory):
+    """A text file of 400 real paragraphs."""
+    from tests.runs import write_prose
+
+    return write_prose(tmp_path_factory.mktemp("prose") / "prose.txt")
+
+
+@pytest.fixture(scope="session")
+def small_tokenizer_folder(tmp_path_factory, prose):
+    from mlmkit.recipe.schema import TokenizerTraining
+    from mlmkit.vocab import save_tokenizer, train_tokenizer
+
+    folder = tmp_path_factory.mktemp("tokenizer")
+    save_tokenizer(train_tokenizer(prose.read_text().split("\n\n"), TokenizerTraining(vocab_size=603)), folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_tokenizer(small_tokenizer_folder):
+    from mlmkit.vocab import load_tokenizer
+
+    return load_tokenizer(small_tokenizer_folder)
+
+
+@pytest.fixture
+def tiny(tmp_path, prose, small_tokenizer_folder):
+    """Makes the recipe of a run that takes a moment, with `key=value` overrides, in a folder of that name."""
+    from mlmkit.recipe import load_recipe
+    from tests.runs import tiny_values
+
+    def make(name="run", *overrides):
+        return load_recipe(None, tiny_values(prose, small_tokenizer_folder, tmp_path / name), overrides)
+
+    return make

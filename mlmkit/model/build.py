@@ -1,0 +1,155 @@
+"""A stock transformers model that fits its tokenizer and sequence length: loaded, or made from scratch."""
+
+import difflib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from transformers import (
+    AutoConfig,
+    AutoModelForMaskedLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED_LM_TYPES
+
+from mlmkit.errors import MlmkitError
+from mlmkit.model.structure import first_position
+from mlmkit.recipe.schema import Model
+from mlmkit.words import vocabulary_size
+
+# Read by a config's constructor, but not kept as an attribute.
+_SHORTHANDS = {"modernbert": {"global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"}}
+
+
+def load_model(name: str | Path, changes: dict[str, Any] | None = None, new_head: bool = False) -> PreTrainedModel:
+    """A pretrained model in fp32. It is refused if any weight would start random, the head aside if `new_head`."""
+    config = _read_config(name, changes or {})
+    with _explained(name):
+        model, loading = AutoModelForMaskedLM.from_pretrained(
+            name,
+            config=config,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            trust_remote_code=False,
+        )
+    if mismatched := sorted(key for key, *_ in loading["mismatched_keys"]):
+        raise MlmkitError(
+            f"{name}: the weights do not have the shapes that the config gives, starting with {mismatched[0]}"
+        )
+    missing = sorted(loading["missing_keys"])
+    if lost := [key for key in missing if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]:
+        raise MlmkitError(f"{name}: {len(lost)} of the encoder's weights are missing, starting with {lost[0]}")
+    if not new_head and (head := [key for key in missing if ".pooler." not in key]):
+        raise MlmkitError(
+            f"{name} has no masked-LM head: {head[0]} and {len(head) - 1} more would start random. "
+            "Take the model that it was derived from, or set model.new_head=true to train a head"
+        )
+    return model
+
+
+def new_model(settings: Model, tokenizer: PreTrainedTokenizerBase, max_length: int) -> PreTrainedModel:
+    """A model with random weights, whose vocabulary, special ids and positions fit the arguments."""
+    values = {"vocab_size": vocabulary_size(tokenizer)} | settings.config
+    if values["vocab_size"] < vocabulary_size(tokenizer):
+        raise MlmkitError(
+            f"model.config.vocab_size is below the tokenizer's {vocabulary_size(tokenizer):,}; leave it out"
+        )
+    if settings.config_from:
+        config = _read_config(settings.config_from, values, settings.type)
+    else:
+        config = _make_config(str(settings.type), {}, values)
+    for key, token_id in _special_ids(tokenizer).items():
+        if hasattr(config, key):
+            setattr(config, key, token_id)
+
+    with _explained("model.config"):
+        if hasattr(config, "max_position_embeddings") and "max_position_embeddings" not in settings.config:
+            stated = config.max_position_embeddings if settings.config_from else 0
+            config.max_position_embeddings = config.vocab_size + max_length  # Room for any padding id.
+            with torch.device("meta"):
+                offset = first_position(AutoModelForMaskedLM.from_config(config))
+            config.max_position_embeddings = max(stated, max_length + offset)
+        return AutoModelForMaskedLM.from_config(config, dtype=torch.float32)
+
+
+def start_at_frequencies(model: PreTrainedModel, token_counts: NDArray[np.int64]) -> None:
+    """Set the output bias to the log frequencies, which a new model would spend its first steps learning."""
+    bias = getattr(model.get_output_embeddings(), "bias", None)
+    if bias is not None and len(bias) >= len(token_counts):
+        log_counts = np.log1p(np.pad(token_counts, (0, len(bias) - len(token_counts))))
+        with torch.no_grad():
+            bias.copy_(torch.from_numpy(log_counts - log_counts.mean()))
+
+
+def _special_ids(tokenizer: PreTrainedTokenizerBase) -> dict[str, int | None]:
+    def first(*roles: str) -> int | None:
+        return next((i for role in roles if (i := getattr(tokenizer, f"{role}_token_id")) is not None), None)
+
+    return {
+        "pad_token_id": first("pad"),
+        "pad_index": first("pad"),
+        "mask_token_id": first("mask"),
+        "bos_token_id": first("bos", "cls"),
+        "cls_token_id": first("cls", "bos"),
+        "eos_token_id": first("eos", "sep"),
+        "sep_token_id": first("sep", "eos"),
+    }
+
+
+def _read_config(name: str | Path, changes: dict[str, Any], kind: str | None = None) -> PreTrainedConfig:
+    with _explained(name):
+        stored, _ = PreTrainedConfig.get_config_dict(str(name))
+    found = stored.pop("model_type", kind)
+    if found is None:
+        raise MlmkitError(f"{name}: found no config.json that names a model_type")
+    if kind not in (None, found):
+        raise MlmkitError(f"{name} describes a {found} model, but model.type is {kind}")
+    stored.pop("auto_map", None)
+    return _make_config(found, stored, changes)
+
+
+def _make_config(kind: str, stored: dict[str, Any], changes: dict[str, Any]) -> PreTrainedConfig:
+    if kind not in MASKED_LM_TYPES:
+        raise MlmkitError(f"{kind} is not a masked-LM type of transformers{_hint(kind, MASKED_LM_TYPES)}")
+    defaults = AutoConfig.for_model(kind)
+    known = {*defaults.to_dict(), *defaults.attribute_map, *_SHORTHANDS.get(kind, ()), *stored}
+    for key in changes.keys() - known:
+        # transformers would keep the stray key and train the default architecture without a word.
+        raise MlmkitError(f"model.config.{key}: {kind} has no such setting{_hint(key, known)}")
+    values = stored | {defaults.attribute_map.get(key, key): value for key, value in changes.items()}
+    if "num_hidden_layers" in changes and "layer_types" not in changes:
+        values.pop("layer_types", None)
+    # Attention can be named as a repository of code to run, and mlmkit chooses its own anyway.
+    values = {key: value for key, value in values.items() if "attn_implementation" not in key}
+    with _explained("model.config"):
+        config = AutoConfig.for_model(kind, **values)
+    if getattr(config, "is_decoder", False):
+        raise MlmkitError(
+            "the config has is_decoder, which hides the right-hand context: set model.config.is_decoder=false"
+        )
+    return config
+
+
+def _hint(word: str, choices: Any) -> str:
+    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, choices, n=1))
+
+
+@contextmanager
+def _explained(subject: object) -> Iterator[None]:
+    """Replace transformers' load report and errors, which mlmkit's own checks cover, with one line."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    except Exception as error:  # Configs are checked by several libraries, each with exceptions of its own.
+        raise MlmkitError(f"{subject}: {' '.join(str(error).split())[:300]}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)

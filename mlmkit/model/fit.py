@@ -1,0 +1,48 @@
+"""Whether a model's weights mean the same ids as a tokenizer, and have room for its sequences."""
+
+from contextlib import suppress
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from mlmkit.errors import MlmkitError
+from mlmkit.model.grow import grow_embeddings
+from mlmkit.model.structure import first_position
+from mlmkit.vocab import load_tokenizer
+
+# A repair appends at most the bytes. More entries than that, with no row, come from another vocabulary.
+_MOST_APPENDED = 256
+
+
+def fit_tokenizer(model: PreTrainedModel, name: str, tokenizer: PreTrainedTokenizerBase, is_own: bool) -> None:
+    """Grow the pretrained model `name` for tokens that were appended to its vocabulary; refuse any other."""
+    original = tokenizer
+    if not is_own:
+        with suppress(MlmkitError):  # It may have none, or the damaged one that `tokenizer` replaces.
+            original = load_tokenizer(name)
+    rows, vocabulary = len(model.get_input_embeddings().weight), tokenizer.get_vocab()
+    misfit = f"the tokenizer does not fit {name}"
+
+    known = original.get_vocab()
+    if moved := [token for token, number in known.items() if number < rows and vocabulary.get(token) != number]:
+        raise MlmkitError(
+            f"{misfit}: {len(moved):,} of the model's tokens, such as {min(moved, key=known.__getitem__)!r}, "
+            "have another id in it or none. Use the model's own, extend that one, or start from scratch"
+        )
+    added = original.get_added_vocab()
+    if sum(number >= rows and token not in added for token, number in known.items()) > _MOST_APPENDED:
+        raise MlmkitError(f"{misfit}: it has {len(known):,} entries, and the model's embedding has {rows:,} rows")
+    if getattr(model.config, "pad_token_id", None) not in (None, tokenizer.pad_token_id):
+        raise MlmkitError(
+            f"{misfit}: its padding id is {tokenizer.pad_token_id}, and the model's is {model.config.pad_token_id}. "
+            "Use the model's own tokenizer or, if its config is wrong, set model.config.pad_token_id"
+        )
+    grow_embeddings(model, tokenizer, original)
+
+
+def require_positions(model: PreTrainedModel, max_length: int) -> int:
+    """The most tokens that the model takes, which must be at least `max_length`."""
+    positions = getattr(model.config, "max_position_embeddings", None)
+    limit = positions - first_position(model) if positions else max_length
+    if max_length > limit:
+        raise MlmkitError(f"max_length is {max_length}, but the model has positions for only {limit} tokens; lower it")
+    return limit

@@ -1,0 +1,125 @@
+"""The loss of a stock transformers model, computed with as little work as the model allows."""
+
+import copy
+import inspect
+from collections.abc import Iterable
+from enum import Enum
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from mlmkit.model.attention import FLASH, GROUPED
+from mlmkit.model.batch import IGNORED, Batch, Layout
+from mlmkit.model.dropout import CpuDropout
+from mlmkit.model.head import FusedHead
+from mlmkit.model.last_layer import LAST_LAYERS
+from mlmkit.model.structure import final_projection, first_position, layers
+
+
+class Path(Enum):
+    PACKED = "packed"
+    """No padding, and logits only at the targets."""
+    SPARSE = "sparse"
+    """Padded, with logits only at the targets."""
+    PLAIN = "plain"
+    """The model's own padded forward: the reference for the others."""
+
+
+class MaskedLM(nn.Module):
+    """Trains `model`, already on its device, through a rewired copy that shares its weights.
+
+    `model` itself stays as transformers built it, so it can be saved or compared against at any time.
+    """
+
+    def __init__(self, model: PreTrainedModel, path: Path, dtype: torch.dtype, pad_id: int) -> None:
+        super().__init__()
+        self.path, self.dtype, self.device = path, dtype, model.device
+        on_gpu = self.device.type == "cuda"
+        packed = path is Path.PACKED
+        self.layout = Layout(packed, pad_id, first_position(model), multiple=64 if on_gpu else 1, pinned=on_gpu)
+        self.network = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+        self.head: FusedHead | None = None
+        self._targets = torch.empty(0)
+        if path is Path.PLAIN:
+            return
+
+        if name := final_projection(model):
+            self.head = FusedHead(self.network.get_submodule(name), dtype)
+            self.network.set_submodule(name, nn.Identity())
+        if packed:
+            self.network.config._attn_implementation = FLASH if on_gpu else GROUPED
+        if packed and (last_layer := LAST_LAYERS.get(model.config.model_type)):
+            layer: Any = layers(self.network)[-1]
+            layer.forward = MethodType(last_layer, layer)
+        else:
+            self.network.base_model.register_forward_hook(self._keep_targets)
+        if self.device.type == "cpu":
+            for name, module in list(self.network.named_modules()):
+                if type(module) is nn.Dropout:
+                    self.network.set_submodule(name, CpuDropout(module.p))
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The cross-entropy, summed over the batch's targets."""
+        outputs = self._outputs(batch)
+        if self.head:
+            return self.head(outputs, batch.labels)
+        return F.cross_entropy(outputs.float(), batch.labels, ignore_index=IGNORED, reduction="sum")
+
+    @torch.no_grad()
+    def predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """For each target, its cross-entropy and the most likely token."""
+        outputs = self._outputs(batch)
+        chunks: Iterable[Tensor] = self.head.logits(outputs) if self.head else [outputs]
+        losses, guesses, done = [], [], 0
+        for logits in chunks:
+            labels = batch.labels[done : done + len(logits)]
+            losses.append(F.cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="none"))
+            guesses.append(logits.argmax(-1))
+            done += len(logits)
+        return torch.cat(losses), torch.cat(guesses)
+
+    def checkpoint_layers(self) -> None:
+        """Keep only each layer's input, and compute the rest again in the backward pass."""
+        for layer in layers(self.network):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def compile_layers(self, **options: Any) -> None:
+        """Compile for any number of tokens.
+
+        Layer by layer, because identical layers share one graph, which takes seconds and not minutes to
+        build, and because gradients then reach DDP as each layer finishes.
+        """
+        for layer in layers(self.network):
+            layer.compile(dynamic=True, **options)
+        if self.head:
+            self.head.loss_and_slope = torch.compile(self.head.loss_and_slope, dynamic=True, **options)
+
+    def uncompile(self) -> None:
+        for layer in layers(self.network):
+            layer._compiled_call_impl = None
+        if self.head:
+            self.head.loss_and_slope = inspect.unwrap(self.head.loss_and_slope)
+
+    def _outputs(self, batch: Batch) -> Tensor:
+        """One row for each target: what the fused head takes, or logits if there is none."""
+        self._targets = batch.targets
+        packing = {}
+        if self.path is Path.PACKED:
+            packing = {
+                "token_spans": batch.token_spans,
+                "target_spans": batch.target_spans,
+                "targets": batch.targets,
+            }
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            outputs = self.network(**batch.inputs, **packing, return_dict=True).logits.flatten(0, 1)
+        return outputs.index_select(0, batch.targets) if self.path is Path.PLAIN else outputs
+
+    def _keep_targets(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        states = output["last_hidden_state"].flatten(0, 1)
+        output["last_hidden_state"] = states.index_select(0, self._targets).unsqueeze(0)

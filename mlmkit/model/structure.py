@@ -1,0 +1,48 @@
+"""Facts about a transformers model, read from its modules and not from a table of names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Turn dropout off inside the block."""
+    was_training = module.training
+    module.eval()
+    try:
+        yield
+    finally:
+        module.train(was_training)
+
+
+def first_position(model: PreTrainedModel) -> int:
+    """The position id of a sequence's first token. RoBERTa and its kin count from past the padding id."""
+    for name, module in model.named_modules():
+        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            return module.padding_idx + 1
+    return 0
+
+
+def layers(model: PreTrainedModel) -> list[nn.Module]:
+    """The encoder's repeated blocks."""
+    stacks = (module for module in model.base_model.modules() if isinstance(module, nn.ModuleList))
+    return list(next(stacks, []))
+
+
+def final_projection(model: PreTrainedModel) -> str | None:
+    """The name of the linear layer whose output is the logits, or None if the head does more after it."""
+    decoder = model.get_output_embeddings()
+    if type(decoder) is not nn.Linear:
+        return None
+    outputs = []
+    hook = decoder.register_forward_hook(lambda module, inputs, output: outputs.append(output))
+    with hook, evaluating(model), torch.no_grad():
+        ones = torch.ones(1, 16, dtype=torch.long, device=model.device)
+        logits = model(input_ids=ones, attention_mask=ones, return_dict=True).logits
+    if not outputs or outputs[-1] is not logits:
+        return None
+    return next(name for name, module in model.named_modules() if module is decoder)

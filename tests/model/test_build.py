@@ -1,0 +1,96 @@
+import copy
+
+import pytest
+import torch
+from transformers import AutoModel
+
+from mlmkit import MlmkitError
+from mlmkit.model.build import load_model, new_model
+from mlmkit.model.fit import fit_tokenizer, require_positions
+from mlmkit.recipe.schema import Model
+from mlmkit.vocab import save_tokenizer
+from tests.models import tiny_model
+from tests.runs import TINY
+
+
+@pytest.fixture
+def folder(tmp_path, small_tokenizer):
+    tiny_model("roberta", small_tokenizer).save_pretrained(tmp_path)
+    save_tokenizer(small_tokenizer, tmp_path)
+    return str(tmp_path)
+
+
+@pytest.mark.parametrize(("kind", "positions"), [("bert", 512), ("roberta", 514), ("mpnet", 514), ("modernbert", 512)])
+def test_a_new_model_takes_its_sizes_from_the_tokenizer(kind, positions, small_tokenizer):
+    model = new_model(Model(type=kind, config=TINY), small_tokenizer, 512)
+    assert model.config.max_position_embeddings == positions
+    assert (model.config.vocab_size, model.config.pad_token_id) == (603, small_tokenizer.pad_token_id)
+    assert model(torch.full((1, 512), 602)).logits.shape == (1, 512, 603)
+
+
+def test_a_config_file_gives_the_architecture_but_not_the_vocabulary(tmp_path, small_tokenizer):
+    (tmp_path / "config.json").write_text(
+        '{"hidden_size": 24, "num_hidden_layers": 1, "vocab_size": 9, "pad_token_id": 7}'
+    )
+    config = new_model(Model(type="roberta", config_from=str(tmp_path / "config.json")), small_tokenizer, 512).config
+    assert (config.hidden_size, config.vocab_size, config.pad_token_id, config.max_position_embeddings) == (
+        24,
+        603,
+        1,
+        514,
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"type": "robreta"}, "did you mean roberta"),
+        ({"type": "gpt2"}, "not a masked-LM type"),
+        ({"type": "bert", "config": {"hiden_size": 8}}, "did you mean hidden_size"),
+        ({"type": "bert", "config": {"hidden_size": 50}}, "not a multiple"),
+        ({"type": "bert", "config": {"vocab_size": 10}}, "below the tokenizer's 603"),
+        ({"type": "bert", "config": {"is_decoder": True}}, "is_decoder"),
+    ],
+)
+def test_a_bad_architecture_is_named(settings, message, small_tokenizer):
+    with pytest.raises(MlmkitError, match=message):
+        new_model(Model(**settings), small_tokenizer, 64)
+
+
+def test_a_missing_head_is_refused_unless_asked_for(folder, tmp_path):
+    AutoModel.from_pretrained(folder).save_pretrained(tmp_path / "headless")
+    with pytest.raises(MlmkitError, match="no masked-LM head"):
+        load_model(tmp_path / "headless")
+    assert load_model(tmp_path / "headless", new_head=True).config.vocab_size == 603
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"), [({"num_hidden_layers": 3}, "missing"), ({"intermediate_size": 8}, "shapes")]
+)
+def test_a_config_that_would_leave_weights_random_is_refused(changes, message, folder):
+    with pytest.raises(MlmkitError, match=message):
+        load_model(folder, changes)
+
+
+def test_half_precision_weights_are_trained_in_fp32(folder):
+    load_model(folder).half().save_pretrained(folder)
+    assert load_model(folder).dtype == torch.float32
+
+
+def test_too_few_positions_are_named(folder):
+    assert require_positions(load_model(folder), 64) == 64
+    with pytest.raises(MlmkitError, match="only 64 tokens"):
+        require_positions(load_model(folder), 65)
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_another_models_tokenizer_is_refused(is_own, folder, hub_tokenizer):
+    with pytest.raises(MlmkitError, match="does not fit"):
+        fit_tokenizer(load_model(folder), folder, hub_tokenizer("FacebookAI/roberta-base"), is_own)
+
+
+def test_appended_tokens_get_rows(folder, small_tokenizer):
+    tokenizer, model = copy.deepcopy(small_tokenizer), load_model(folder)
+    tokenizer.add_tokens(["mitochondria"])
+    fit_tokenizer(model, folder, tokenizer, is_own=False)
+    assert model(torch.tensor([[603]])).logits.shape == (1, 1, 604)

@@ -4,7 +4,8 @@ import sys
 
 import typer
 
-from mlmkit.cli import tokenizer
+from mlmkit.cli import evaluate, mask, prepare, recipes, report, tokenizer, train
+from mlmkit.cli.arguments import TAKES_ANY_FLAG
 from mlmkit.cli.console import errors, printable, show_log
 from mlmkit.errors import MlmkitError
 
@@ -14,6 +15,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command(context_settings=TAKES_ANY_FLAG)(train.train)
+app.command(context_settings=TAKES_ANY_FLAG)(prepare.prepare)
+app.command("eval")(evaluate.evaluate)
+app.command()(report.report)
+app.add_typer(recipes.app, name="recipes")
+app.command()(mask.mask)
 app.add_typer(tokenizer.app, name="tokenizer")
 
 

@@ -1,6 +1,7 @@
 """The terminal: results go to stdout, notices and errors to stderr."""
 
 import logging
+import os
 import re
 
 from rich.console import Console
@@ -25,9 +26,14 @@ class _Notices(logging.Handler):
             errors.print(printable(record.getMessage()))
 
 
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def show_log() -> None:
-    """Print what the library logs."""
+    """Print what the library logs, from one rank, and none of the bars that transformers draws at each save."""
+    os.environ.setdefault("TQDM_DISABLE", "1")
     logger = logging.getLogger("mlmkit")
     logger.handlers = [_Notices()]
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if is_main_process() else logging.ERROR)
     logger.propagate = False

@@ -1,0 +1,99 @@
+"""A step's masked micro-batches: a function of the recipe and the step's number, whatever the ranks."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlmkit.corpus import Sequences
+from mlmkit.masking import Masker
+from mlmkit.model import Batch, Example, Layout
+from mlmkit.training.plan import Plan
+
+T = TypeVar("T")
+
+# Sequences are masked in blocks that each have their own generator. A rank then masks only the blocks that
+# its share touches, and gets the masks that any other number of ranks would.
+_BLOCK = 64
+_EVALUATION_BLOCKS = 16
+_STEPS_AHEAD = 2
+
+
+class Step(NamedTuple):
+    number: int
+    batches: list[Batch]
+    """This rank's share; never empty."""
+    targets: int
+    """In this rank's share."""
+    tokens: int
+    """Over all ranks."""
+
+
+@dataclass(frozen=True)
+class Feed:
+    masker: Masker
+    layout: Layout
+    micro_batch_tokens: int
+    rank: int = 0
+    ranks: int = 1
+
+    def step(self, data: Sequences, plan: Plan, seed: int, number: int) -> Step:
+        indices = data.draw(plan.sequences_before(number - 1), plan.sequences_before(number), seed)
+        lengths = data.lengths(indices)
+        progress = (number - 1) / max(1, plan.steps - 1)
+        examples = self._share(data, indices, lengths, (1, seed, number), progress=progress)
+        groups = self.layout.split(examples, self.micro_batch_tokens) or [[self._idle(data, indices)]]
+        targets = sum(len(example.targets) for example in examples)
+        return Step(number, [self.layout(group) for group in groups], targets, int(lengths.sum()))
+
+    def evaluation(self, data: Sequences, rate: float) -> Iterator[list[Example]]:
+        """This rank's micro-batches of `data`, with masks that are the same in every run."""
+        for start in range(0, len(data), _BLOCK * _EVALUATION_BLOCKS):
+            indices = np.arange(start, min(len(data), start + _BLOCK * _EVALUATION_BLOCKS))
+            examples = self._share(data, indices, data.lengths(indices), (0, 0, start), rate=rate)
+            yield from self.layout.split(examples, self.micro_batch_tokens)
+
+    def _share(
+        self,
+        data: Sequences,
+        indices: NDArray,
+        lengths: NDArray,
+        key: tuple[int, ...],
+        progress: float = 0.0,
+        rate: float | None = None,
+    ) -> list[Example]:
+        """This rank's run of the sequences, holding about as many tokens as any other rank's."""
+        middles = np.cumsum(lengths) - lengths / 2
+        first, last = np.searchsorted(middles, np.array([self.rank, self.rank + 1]) * lengths.sum() / self.ranks)
+        examples = []
+        for start in range(first - first % _BLOCK, last, _BLOCK):
+            rows = data.read(indices[start : start + _BLOCK])
+            rng = np.random.default_rng([*key, start])
+            inputs, is_target = self.masker.mask(rows.ids, rows.starts, rows.bounds, rng, progress, rate)
+            for row in range(max(first - start, 0), min(last - start, _BLOCK)):
+                span = slice(rows.bounds[row], rows.bounds[row + 1])
+                targets = is_target[span].nonzero()[0]
+                examples.append(Example(inputs[span], targets, rows.ids[span][targets], rows.starts[span][targets]))
+        return examples
+
+    @staticmethod
+    def _idle(data: Sequences, indices: NDArray) -> Example:
+        """A sequence with no targets, for a rank that has no share but must join the others' reduction."""
+        nothing = np.zeros(0, np.int64)
+        return Example(data.read(indices[:1]).ids, nothing, nothing, nothing.astype(bool))
+
+
+def made_ahead(make: Callable[[int], T], numbers: Iterable[int]) -> Iterator[T]:
+    """`map(make, numbers)`, computed on a thread while the caller works."""
+    with ThreadPoolExecutor(1, "mlmkit-feed") as pool:
+        queue: deque[Future[T]] = deque()
+        for number in numbers:
+            queue.append(pool.submit(make, number))
+            if len(queue) > _STEPS_AHEAD:
+                yield queue.popleft().result()
+        while queue:
+            yield queue.popleft().result()

@@ -1,0 +1,151 @@
+"""The training loop."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mlmkit.errors import MlmkitError
+from mlmkit.training.checkpoints import Checkpoints
+from mlmkit.training.evaluation import Totals, evaluate
+from mlmkit.training.feed import made_ahead
+from mlmkit.training.metrics import Metrics
+from mlmkit.training.setup import Setup
+from mlmkit.training.state import Origin, Progress
+from mlmkit.training.stopping import StopRequests
+from mlmkit.training.update import Updater
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 30 * 60
+
+
+@dataclass
+class Loop:
+    setup: Setup
+    updater: Updater
+    origin: Origin
+    progress: Progress
+    checkpoints: Checkpoints
+    metrics: Metrics | None
+    """None on all ranks but the main one."""
+    on_step: Callable[[Progress, int], None]
+
+    _losses: list[Tensor] = field(default_factory=list, init=False)
+    """Of the steps that the device may still be working on."""
+
+    def run(self, stop: StopRequests) -> bool:
+        """Train to the end and return True, or to a request to stop and return False. Either way it saves."""
+        setup, progress, plan = self.setup, self.progress, self.origin.plan
+        settings = setup.recipe.training
+        evaluates = bool(settings.eval_every and len(setup.corpus.validation))
+        self._saved_step, self._saved_at = progress.step, time.monotonic()
+        self._clock = time.perf_counter()
+        if evaluates and progress.step == 0:
+            self._evaluate()
+
+        make_step = partial(setup.feed.step, setup.corpus.train, plan, setup.recipe.seed)
+        for step in made_ahead(make_step, range(progress.step + 1, plan.steps + 1)):
+            if settings.patience and progress.evaluations_since_best >= settings.patience:
+                log.info("Ending early: %d evaluations brought no lower loss.", settings.patience)
+                break
+            overdue = time.monotonic() - self._saved_at > SAVE_SECONDS
+            targets, stopping, saving = setup.ranks.sum([step.targets, stop.pending(), overdue])
+            if stopping or saving:
+                self._save()
+            if stopping:
+                return False
+
+            lr = plan.learning_rate(step.number)
+            loss, norm = self.updater(step, int(targets), lr)
+            self._losses.append(loss)
+            progress.step = step.number
+            progress.tokens += step.tokens
+            progress.unlogged_targets += int(targets)
+
+            last = step.number == plan.steps
+            if last or self._is_due(settings.log_every):
+                self._log(lr, norm)
+            if evaluates and (last or self._is_due(settings.eval_every)):
+                self._evaluate()
+            is_best = settings.keep_best and progress.best_step == step.number
+            if is_best or self._is_due(settings.save_every):
+                self._save()
+            self.on_step(progress, plan.steps)
+        self._save()
+        return True
+
+    def _is_due(self, every: int | str) -> bool:
+        step = self.progress.step
+        if isinstance(every, int):
+            return every > 0 and step % every == 0
+        epoch = len(self.setup.corpus.train)
+        return self.origin.plan.sequences_before(step) // epoch > self.origin.plan.sequences_before(step - 1) // epoch
+
+    def _settle(self) -> None:
+        """Wait for the device, and take account of what it has done. Stops a run that has diverged."""
+        if not self._losses:
+            return
+        for loss in self.setup.ranks.sum(torch.stack(self._losses).tolist()):
+            self.progress.unlogged_loss += loss
+        self._losses.clear()
+        failed_at = int(self.updater.failed_at)
+        if failed_at or not math.isfinite(self.progress.unlogged_loss):
+            when = f"at step {failed_at}" if failed_at else f"by step {self.progress.step}"
+            raise MlmkitError(
+                f"the loss or its gradient stopped being finite {when}. That update was not applied, and no "
+                "checkpoint holds it; try a lower optimizer.lr, a longer warm-up or a higher precision"
+            )
+        now = time.perf_counter()
+        self.progress.seconds += now - self._clock
+        self._clock = now
+
+    def _log(self, lr: float, norm: Tensor) -> None:
+        self._settle()
+        progress = self.progress
+        progress.loss = progress.unlogged_loss / max(1, progress.unlogged_targets)
+        progress.unlogged_loss, progress.unlogged_targets = 0.0, 0
+        if self.metrics:
+            line = progress.model_dump(include={"tokens", "seconds", "loss"})
+            grad_norm = float(norm) if norm.isfinite() else None  # An overflow under fp16 has no JSON form.
+            self.metrics.write(progress.step, line | {"lr": lr, "grad_norm": grad_norm, "path": self.setup.path})
+
+    def _evaluate(self) -> None:
+        self._settle()
+        setup, progress = self.setup, self.progress
+        share = evaluate(setup.lm, setup.feed, setup.corpus.validation, setup.recipe.masking.eval_rate)
+        progress.evaluation = Totals(*setup.ranks.sum(share)).metrics()
+        loss = progress.evaluation["eval_loss"]
+        if progress.step == 0:
+            progress.initial_eval_loss = loss
+        elif loss < progress.best_evaluation.get("eval_loss", math.inf):
+            progress.best_step, progress.best_evaluation = progress.step, progress.evaluation
+            progress.evaluations_since_best = 0
+        else:
+            progress.evaluations_since_best += 1
+        if self.metrics:
+            self.metrics.write(progress.step, progress.evaluation)
+            log.info("Step %d: held-out loss %.4f", progress.step, loss)
+        self._clock = time.perf_counter()
+
+    def _save(self) -> None:
+        if self.progress.step == self._saved_step:
+            return
+        self._settle()
+        self.progress.loss_scaler = self.updater.scaler.state_dict()
+        self.setup.ranks.from_main(self._write_checkpoint)
+        self._saved_step, self._saved_at = self.progress.step, time.monotonic()
+        self._clock = time.perf_counter()
+
+    def _write_checkpoint(self) -> None:
+        assert self.metrics
+        self.metrics.flush()
+        setup, settings = self.setup, self.setup.recipe.training
+        self.checkpoints.save(setup.model, setup.tokenizer, self.updater.state(), self.origin, self.progress)
+        best = self.progress.best_step if settings.keep_best else None
+        self.checkpoints.prune(keep={*self.checkpoints.steps()[-settings.keep_checkpoints :], best})

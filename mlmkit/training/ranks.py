@@ -1,0 +1,94 @@
+"""The processes of a run, and the little that they have to agree on."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedType
+from accelerate.utils import parse_flag_from_env
+
+from mlmkit.errors import MlmkitError
+
+T = TypeVar("T")
+
+# A rank may wait for as long as a tokenizer takes to train. One that dies closes its socket, which ends the wait.
+_PATIENCE = timedelta(days=7)
+
+
+class Ranks:
+    """Agreements go over gloo on the CPU, so they neither wait for a GPU's queue nor meet NCCL's time-out."""
+
+    def __init__(self, trackers: Sequence[str] = (), tracker_folder: Path | None = None) -> None:
+        self.accelerator = Accelerator(
+            # Without `cpu`, accelerate takes each of torchrun's CPU processes for the only one.
+            cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available(),
+            dynamo_backend="no",
+            log_with=list(trackers),
+            project_dir=tracker_folder,
+            # Ranks take different numbers of micro-batches, so a forward pass must not be a collective.
+            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],
+        )
+        self.device: torch.device = self.accelerator.device
+        self.index: int = self.accelerator.process_index
+        self.count: int = self.accelerator.num_processes
+        self.is_main = self.index == 0
+        kind = self.accelerator.distributed_type
+        if kind not in (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU):
+            raise MlmkitError(f"mlmkit trains with plain data parallelism, but accelerate is set up for {kind.value}")
+        if self.count != (launched := int(os.environ.get("WORLD_SIZE", self.count))):
+            raise MlmkitError(f"{launched} processes were launched, but accelerate joined {self.count}")
+        self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.count > 1 else None
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self._group:
+            dist.all_reduce(totals, group=self._group)
+        return totals.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.count
+        if self._group:
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def from_main(self, work: Callable[[], T]) -> T:
+        """Do `work` on the main rank. Every rank gets its result, or raises its error."""
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = work()
+            except (MlmkitError, OSError) as error:
+                outcome[1] = error
+        if self._group:
+            dist.broadcast_object_list(outcome, group=self._group)
+        if outcome[1]:
+            raise outcome[1]
+        return outcome[0]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        for tracker in self.accelerator.trackers:
+            tracker.finish()
+        self.accelerator.free_memory()
+        # gloo aborts a process whose peer exits during a collective. After an error, the peers may never come.
+        if self._group and not error:
+            dist.barrier(self._group)
+            dist.destroy_process_group(self._group)
+
+    def precision(self, asked: str) -> torch.dtype:
+        """The working precision: the recipe's, or else the launcher's, or else the device's best."""
+        if asked == "auto" and self.accelerator.mixed_precision in ("bf16", "fp16"):
+            asked = self.accelerator.mixed_precision
+        on_gpu = self.device.type == "cuda"
+        has_bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
+        if asked == "auto":
+            asked = "fp32" if not on_gpu else "bf16" if has_bf16 else "fp16"
+        if asked == "bf16" and not has_bf16:
+            raise MlmkitError("training.precision: this GPU has no bf16; use fp16 or auto")
+        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[asked]

@@ -1,0 +1,97 @@
+"""Whether a launch continues what its output folder holds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mlmkit.corpus import Sequences
+from mlmkit.errors import MlmkitError
+from mlmkit.recipe import Recipe
+from mlmkit.recipe.dump import flatten
+from mlmkit.recipe.schema import LENGTH_KEYS
+from mlmkit.training.checkpoints import Checkpoint, Checkpoints
+from mlmkit.training.folder import CHECKPOINTS, RunFolder
+from mlmkit.training.plan import Plan, plan_run, resolved
+from mlmkit.training.state import Origin, Progress
+
+_LENGTH = tuple(f"training.{key}" for key in LENGTH_KEYS)
+
+# Keys, and sections, that say how a run is carried out or watched. The sources are compared by content instead.
+_FREE = (
+    *_LENGTH,
+    *("version", "output_dir", "report"),
+    *(f"data.{key}" for key in ("train", "validation", "cache_dir")),
+    *(
+        f"training.{key}"
+        for key in ("micro_batch_tokens", "precision", "packing", "compile", "activation_checkpointing")
+    ),
+    *(f"training.{key}" for key in ("log_every", "eval_every", "save_every", "keep_checkpoints", "patience")),
+)
+
+
+@dataclass(frozen=True)
+class Past:
+    """An earlier launch's work."""
+
+    origin: Origin
+    checkpoint: Checkpoint | None
+    results: dict[str, Any] | None
+
+
+def find_past(folder: RunFolder, recipe: Recipe, overwrite: bool) -> Past | None:
+    """What to continue from, or None to start afresh. Nothing is changed."""
+    record = folder.record()
+    if record is None:
+        folder.require_free(shared=overwrite)
+        return None
+    if overwrite and (record.results or _differences(recipe, record.origin)):
+        return None
+    checkpoint = None
+    if not record.results or _length_changed(recipe, record.origin):
+        checkpoint = Checkpoints(folder.path / CHECKPOINTS).latest()
+        if checkpoint is None and (overwrite or not record.exported):
+            return None
+    origin = checkpoint.origin if checkpoint else record.origin
+    if differences := _differences(recipe, origin):
+        raise MlmkitError(f"{folder.path} holds a different run: {'; '.join(differences)}. Choose another output_dir")
+    finished = record.results and not _length_changed(recipe, origin)
+    if not (finished or checkpoint):
+        raise MlmkitError(f"{folder.path} holds a model, but no checkpoint to go on from. Choose another output_dir")
+    return Past(origin, checkpoint, record.results if finished else None)
+
+
+def continued(recipe: Recipe, origin: Origin, progress: Progress, data: Sequences) -> tuple[Recipe, Origin]:
+    """The resolved recipe and the origin to go on with: the first launch's, perhaps with a later end."""
+    old = origin.plan
+    fixed = recipe.model_copy(deep=True)
+    fixed.optimizer.lr, fixed.optimizer.warmup = old.lr, old.warmup
+    fixed.training.batch_size, fixed.training.batch_ramp = old.batch_size, old.ramp
+    fixed.training.batch_tokens = fixed.training.batch_size_per_rank = None
+    if not _length_changed(recipe, origin):
+        return resolved(fixed, old), origin
+
+    def seconds(plan: Plan) -> float:
+        return progress.seconds * plan.sequences_before(plan.steps) / plan.sequences_before(progress.step)
+
+    plan = plan_run(fixed, data, seconds)
+    if plan.steps < old.steps:
+        raise MlmkitError(
+            f"{recipe.output_dir} holds a run of {old.steps:,} steps, which can grow but not shrink to {plan.steps:,}"
+        )
+    fixed = resolved(fixed, plan)
+    asked = origin.asked | {key: flatten(recipe)[key] for key in _LENGTH}
+    return fixed, origin.model_copy(update={"asked": asked, "resolved": flatten(fixed), "plan": plan})
+
+
+def _differences(recipe: Recipe, origin: Origin) -> list[str]:
+    now = flatten(recipe)
+    return [
+        f"{key} was {origin.asked.get(key)}, and is now {now.get(key)}"
+        for key in sorted(now.keys() | origin.asked.keys())
+        if not any(key == free or key.startswith(f"{free}.") for free in _FREE)
+        and now.get(key) not in (origin.asked.get(key), origin.resolved.get(key))
+    ]
+
+
+def _length_changed(recipe: Recipe, origin: Origin) -> bool:
+    now = flatten(recipe)
+    return not any(all(now[key] == then[key] for key in _LENGTH) for then in (origin.asked, origin.resolved))

@@ -1,0 +1,166 @@
+"""A launch from start to end: find what is there, set up, train, export."""
+
+import logging
+import re
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mlmkit import atomic
+from mlmkit.errors import MlmkitError
+from mlmkit.recipe import Recipe, load_recipe
+from mlmkit.recipe.dump import flatten, to_yaml
+from mlmkit.sources import fingerprint
+from mlmkit.training.checkpoints import Checkpoints
+from mlmkit.training.export import export
+from mlmkit.training.folder import CHECKPOINTS, METRICS, RECIPE, TRACKERS, Record, RunFolder
+from mlmkit.training.loop import Loop
+from mlmkit.training.metrics import Metrics, require_trackers
+from mlmkit.training.observer import Observer
+from mlmkit.training.pace import compile_if_it_pays, time_trial
+from mlmkit.training.plan import Plan, plan_run, resolved, with_defaults
+from mlmkit.training.ranks import Ranks
+from mlmkit.training.resuming import Past, continued, find_past
+from mlmkit.training.setup import Setup, set_up
+from mlmkit.training.state import Origin, Progress
+from mlmkit.training.stopping import StopRequests
+from mlmkit.training.update import Updater
+
+log = logging.getLogger(__name__)
+
+
+def train(recipe: Recipe | str | Path, *, overwrite: bool = False, observer: Observer | None = None) -> dict[str, Any]:
+    """Run a recipe, or go on with it from its last checkpoint, and return the final metrics.
+
+    Args:
+        recipe: A `Recipe`, a YAML file or a bundled recipe's name.
+        overwrite: Replace a finished or different run in `output_dir`. An unfinished one still resumes.
+        observer: Gets the progress.
+
+    Example:
+        >>> train("quickstart")["eval_loss"]
+    """
+    recipe, folder = _placed(recipe if isinstance(recipe, Recipe) else load_recipe(recipe))
+    observer = observer or Observer()
+    stop = StopRequests(folder.path)
+    with Ranks(recipe.report.trackers, folder.path / TRACKERS) as ranks, ExitStack() as claim:
+        seen = ranks.from_main(folder.listing)
+        setup, past = _take_up(recipe, folder, ranks, overwrite, observer)
+        if past and past.results:
+            log.info("The run in %s has already finished. To go on with it, raise its length.", folder.path)
+            return past.results | {"output_dir": str(folder.path)}
+
+        ranks.from_main(lambda: claim.enter_context(folder.claimed(seen)))
+        loop = _start(setup, folder, past, observer)
+        with stop:
+            finished = loop.run(stop)
+        results = ranks.from_main(lambda: export(setup, folder, loop.progress) if finished else _stopped(loop.progress))
+    stop.obey()
+    return results | {"output_dir": str(folder.path)}
+
+
+def rehearse(recipe: Recipe, overwrite: bool = False) -> tuple[Setup, Plan]:
+    """Make every check that `train` makes, and its plan, without touching `output_dir`."""
+    recipe, folder = _placed(recipe)
+    with Ranks() as ranks:
+        setup, past = _take_up(recipe, folder, ranks, overwrite, Observer())
+        return setup, past.origin.plan if past and past.results else _planned(setup, past)[1].plan
+
+
+def _placed(recipe: Recipe) -> tuple[Recipe, RunFolder]:
+    """The recipe with an `output_dir`, after the checks that take no time."""
+    fingerprint([*recipe.data.train, *recipe.data.validation])
+    require_trackers(recipe.report.trackers)
+    source = recipe.data.train[0]
+    data = source.path or (source.dataset if isinstance(source.dataset, str) else "dataset")
+    model = recipe.model.pretrained or recipe.model.type or "model"
+    name = re.sub(r"\W+", "-", f"{Path(model).name}-{Path(data).stem}").strip("-")
+    path = (recipe.output_dir or Path("runs", name)).expanduser()
+    return recipe.model_copy(update={"output_dir": path}), RunFolder(path)
+
+
+def _take_up(
+    recipe: Recipe, folder: RunFolder, ranks: Ranks, overwrite: bool, observer: Observer
+) -> tuple[Setup, Past | None]:
+    """Set up from the work in `folder`, if this launch continues it, or else from the recipe."""
+    if past := ranks.from_main(lambda: find_past(folder, recipe, overwrite)):
+        setup = set_up(recipe, ranks, observer, past.checkpoint.folder if past.checkpoint else folder.path)
+        if past.origin.corpus_digest == setup.corpus.digest:
+            return setup, past
+        if not overwrite:
+            raise MlmkitError(
+                f"{folder.path} holds a run on other text: data.train or data.validation has changed "
+                f"({past.origin.corpus_tokens:,} training tokens then, {setup.corpus.train.tokens:,} now). "
+                "Restore it, or choose another output_dir"
+            )
+    return set_up(recipe, ranks, observer), None
+
+
+def _planned(setup: Setup, past: Past | None) -> tuple[Updater, Origin, Progress]:
+    """Fix the run's plan, leaving the resolved recipe in `setup`, and get ready for its next step."""
+    asked, data = setup.recipe, setup.corpus.train
+    if past and past.checkpoint:
+        progress = past.checkpoint.progress
+        setup.recipe, origin = continued(asked, past.origin, progress, data)
+        compile_if_it_pays(setup, origin.plan.steps - progress.step)
+        updater = Updater(setup.model, setup.lm, asked.optimizer, setup.ranks, asked.seed)
+        updater.restore(past.checkpoint.optimizer_state())
+        if progress.loss_scaler:
+            updater.scaler.load_state_dict(progress.loss_scaler)
+        return updater, origin, progress
+
+    setup.recipe = recipe = with_defaults(asked, data, setup.ranks.count)
+    plan = None if recipe.training.duration else plan_run(recipe, data)
+    compile_if_it_pays(setup, plan and plan.steps)
+    updater = Updater(setup.model, setup.lm, asked.optimizer, setup.ranks, asked.seed)
+    plan = plan or plan_run(recipe, data, time_trial(setup, updater))
+    setup.recipe = resolved(recipe, plan)
+    origin = Origin(
+        asked=flatten(asked),
+        resolved=flatten(setup.recipe),
+        plan=plan,
+        corpus_digest=setup.corpus.digest,
+        corpus_tokens=data.tokens,
+    )
+    return updater, origin, Progress()
+
+
+def _start(setup: Setup, folder: RunFolder, past: Past | None, observer: Observer) -> Loop:
+    updater, origin, progress = _planned(setup, past)
+    checkpoints = Checkpoints(folder.path / CHECKPOINTS)
+    ranks, plan = setup.ranks, origin.plan
+
+    def open_folder() -> None:
+        earlier = folder.record()
+        if earlier and not past:
+            folder.clear(earlier)
+        checkpoints.prune(keep=range(progress.step + 1))  # Any later ones are damaged.
+        exported = earlier.exported if earlier and past else []
+        parameters = setup.model.num_parameters()
+        folder.write(
+            Record(origin=origin, corpus=asdict(setup.corpus.summary), parameters=parameters, exported=exported)
+        )
+        atomic.write_text(folder.path / RECIPE, to_yaml(setup.recipe))
+        log.info(
+            "%s %s parameters for %s steps of %s sequences: %s.",
+            f"Resuming at step {progress.step:,}:" if past else "Training",
+            *(f"{number:,}" for number in (parameters, plan.steps, plan.batch_size)),
+            setup.device_summary,
+        )
+
+    ranks.from_main(open_folder)
+    metrics = None
+    if ranks.is_main:
+        metrics = Metrics(
+            folder.path / METRICS,
+            progress.step,
+            ranks.accelerator,
+            setup.recipe.report.name or folder.path.resolve().name,
+        )
+    return Loop(setup, updater, origin, progress, checkpoints, metrics, observer.stepped)
+
+
+def _stopped(progress: Progress) -> dict[str, Any]:
+    log.info("Stopped after step %s. The same command goes on from there.", f"{progress.step:,}")
+    return progress.model_dump(include={"step", "tokens", "seconds", "loss"}) | {"finished": False}

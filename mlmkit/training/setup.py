@@ -1,0 +1,91 @@
+"""Everything that is built and checked before the first step. It writes nothing to `output_dir`."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from mlmkit.corpus import Corpus, prepare
+from mlmkit.errors import MlmkitError
+from mlmkit.masking import Masker
+from mlmkit.model import MaskedLM, choose_path
+from mlmkit.model.build import load_model, new_model, start_at_frequencies
+from mlmkit.model.fit import fit_tokenizer, require_positions
+from mlmkit.model.memory import fitting_tokens, keep_freed_memory
+from mlmkit.recipe import Recipe
+from mlmkit.training.feed import Feed
+from mlmkit.training.observer import Observer
+from mlmkit.training.ranks import Ranks
+from mlmkit.training.tokenizer import recipe_tokenizer
+from mlmkit.vocab import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Setup:
+    recipe: Recipe
+    ranks: Ranks
+    tokenizer: PreTrainedTokenizerBase
+    corpus: Corpus
+    model: PreTrainedModel
+    """The stock model, which shares its weights with `lm`."""
+    lm: MaskedLM
+    feed: Feed
+
+    @property
+    def path(self) -> str:
+        return "packed" if self.lm.layout.packed else "padded"
+
+    @property
+    def device_summary(self) -> str:
+        precision = str(self.lm.dtype).removeprefix("torch.")
+        return f"{self.path}, in {precision}, on {self.ranks.count} × {self.ranks.device.type}"
+
+
+def set_up(recipe: Recipe, ranks: Ranks, observer: Observer, saved: Path | None = None) -> Setup:
+    """`saved` is the folder of an earlier launch's model and tokenizer, which replace the recipe's."""
+    tokenizer = ranks.from_main(lambda: load_tokenizer(saved) if saved else recipe_tokenizer(recipe))
+    masker = Masker(tokenizer, recipe.masking)
+    torch.manual_seed(recipe.seed)
+    # The model comes before the corpus, which can take hours, so that a misfit is named at once.
+    model = load_model(saved) if saved else _first_model(recipe, tokenizer)
+    max_length = recipe.data.max_length
+    tokenizer.model_max_length = require_positions(model, max_length)
+    lm = choose_path(
+        model.to(ranks.device),
+        tokenizer,
+        ranks.precision(recipe.training.precision),
+        max_length,
+        recipe.training.packing,
+    )
+
+    corpus = prepare(recipe.data, tokenizer, recipe.masking.unit, observer.preparing)
+    if len(set(ranks.gather(corpus.digest))) > 1:
+        raise MlmkitError("the ranks read different corpora; give every node the same files")
+    log.info("%s", corpus.summary)
+    if (recipe.training.keep_best or recipe.training.patience) and not len(corpus.validation):
+        raise MlmkitError("training.keep_best and training.patience need held-out text; set data.validation")
+    if not (saved or recipe.model.pretrained):
+        start_at_frequencies(model, corpus.token_counts)
+
+    checkpointed = recipe.training.activation_checkpointing
+    micro_batch_tokens = recipe.training.micro_batch_tokens or fitting_tokens(lm, tokenizer, max_length, checkpointed)
+    if checkpointed:
+        lm.checkpoint_layers()
+    if ranks.device.type == "cpu":
+        keep_freed_memory()
+    feed = Feed(masker, lm.layout, micro_batch_tokens, ranks.index, ranks.count)
+    return Setup(recipe, ranks, tokenizer, corpus, model, lm, feed)
+
+
+def _first_model(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
+    settings = recipe.model
+    if not settings.pretrained:
+        return new_model(settings, tokenizer, recipe.data.max_length)
+    model = load_model(settings.pretrained, settings.config, settings.new_head)
+    is_own = recipe.tokenizer.pretrained in (None, settings.pretrained) and not recipe.tokenizer.extend
+    fit_tokenizer(model, settings.pretrained, tokenizer, is_own)
+    return model

@@ -1,0 +1,93 @@
+"""One update of the weights. Nothing here waits for the device."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from mlmkit.model import MaskedLM, layers
+from mlmkit.recipe.schema import Optimizer
+from mlmkit.training.feed import Step
+from mlmkit.training.muon import Muon
+from mlmkit.training.ranks import Ranks
+
+
+def build_optimizers(model: PreTrainedModel, settings: Optimizer) -> list[Any]:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    hidden = []
+    if settings.name == "muon":
+        linears = (module for layer in layers(model) for module in layer.modules() if isinstance(module, nn.Linear))
+        hidden = list(dict.fromkeys(linear.weight for linear in linears if linear.weight.requires_grad))
+    taken = set(hidden)
+    groups = [
+        {
+            "params": [w for w in weights if w.ndim > 1 and w not in taken],
+            "weight_decay": settings.weight_decay,
+        },
+        {"params": [w for w in weights if w.ndim <= 1], "weight_decay": 0.0},
+    ]
+    adamw = torch.optim.AdamW(groups, lr=0.0, betas=settings.betas, eps=settings.eps, fused=True)
+    return [adamw, Muon(hidden, 0.0, settings.weight_decay)] if hidden else [adamw]
+
+
+class Updater:
+    def __init__(self, model: PreTrainedModel, lm: MaskedLM, settings: Optimizer, ranks: Ranks, seed: int) -> None:
+        self._names = {weight: name for name, weight in model.named_parameters() if weight.requires_grad}
+        self._ranks, self._seed, self._clip = ranks, seed, settings.clip
+        self._forward = ranks.accelerator.prepare_model(lm.train(), device_placement=False)
+        self._optimizers = build_optimizers(model, settings)
+        self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=lm.dtype == torch.float16)
+        self.failed_at = torch.zeros((), dtype=torch.long, device=ranks.device)
+        """The first step whose gradient was not finite, or 0. No update is applied from that one on."""
+
+    def __call__(self, step: Step, targets: int, lr: float) -> tuple[Tensor, Tensor]:
+        """Apply the mean gradient of the step's `targets` on all ranks; return this rank's summed loss and the norm."""
+        # Dropout is a function of the step too, so checkpoints need no generator state.
+        torch.manual_seed(hash((self._seed, step.number, self._ranks.index)))
+        total = torch.zeros((), device=self._ranks.device)
+        for batch in step.batches:
+            with nullcontext() if batch is step.batches[-1] else self._ranks.accelerator.no_sync(self._forward):
+                loss = self._forward(batch.to(self._ranks.device))
+                # DDP averages over the ranks, where the mean over all targets needs their sum.
+                self.scaler.scale(loss * (self._ranks.count / max(1, targets))).backward()
+            total += loss.detach()
+        return total, self._apply(step.number, lr)
+
+    def _apply(self, number: int, lr: float) -> Tensor:
+        for optimizer in self._optimizers:
+            self.scaler.unscale_(optimizer)
+        norm = nn.utils.get_total_norm([weight.grad for weight in self._names if weight.grad is not None])
+        skip = ~norm.isfinite()
+        if not self.scaler.is_enabled():  # With loss scaling, overflows are how the scale is found.
+            self.failed_at = torch.where(skip & (self.failed_at == 0), number, self.failed_at)
+            skip = self.failed_at > 0
+        # Fused optimizers read these two on the device: they skip without a branch, and clip in passing.
+        shrink = (norm / (self._clip or torch.inf)).nan_to_num(1, 1).clamp(min=1)
+        for optimizer in self._optimizers:
+            optimizer.found_inf, optimizer.grad_scale = skip.float(), shrink
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+            optimizer.zero_grad()
+        self.scaler.update()
+        return norm
+
+    def state(self) -> dict[str, Tensor]:
+        """The optimizers' tensors, as `weight name/kind`."""
+        return {
+            f"{self._names[weight]}/{kind}": tensor
+            for optimizer in self._optimizers
+            for weight, state in optimizer.state.items()
+            for kind, tensor in state.items()
+        }
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        owners = {self._names[w]: (o, w) for o in self._optimizers for group in o.param_groups for w in group["params"]}
+        for optimizer in self._optimizers:
+            optimizer.state.clear()
+        for key, tensor in tensors.items():
+            name, kind = key.rsplit("/", 1)
+            optimizer, weight = owners[name]
+            optimizer.state[weight][kind] = tensor.to(weight.device, copy=True)

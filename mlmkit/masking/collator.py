@@ -93,6 +93,7 @@ class WholeWordMaskCollator:
         self._masker = Masker(tokenizer, settings)
         self._streams = RandomStreams(seed)
         self._progress = SharedNumbers(1) if settings.final_rate else None
+        self._fills = {"token_type_ids": tokenizer.pad_token_type_id, "position_ids": 0}
         self._pad_id = tokenizer.pad_token_id
         # A padding token that is also, say, the end of a text cannot be told from padding by its id.
         self._pad_is_distinct = self._pad_id not in {None, *ids_in_roles(tokenizer, besides="pad_token")}
@@ -119,10 +120,9 @@ class WholeWordMaskCollator:
             "attention_mask": pad(attention, 0),
             "labels": pad(np.where(is_target, examples.ids, IGNORED_LABEL), IGNORED_LABEL),
         }
-        fills = {"token_type_ids": self.tokenizer.pad_token_type_id, "position_ids": 0}
         for field in examples.fields:
-            if field in fills:
-                batch[field] = pad(examples.by_token(field), fills[field])
+            if field in self._fills:
+                batch[field] = pad(examples.by_token(field), self._fills[field])
             elif field not in batch and field not in _CONSUMED:
                 batch[field] = examples.stacked(field)
         if return_tensors == "np":

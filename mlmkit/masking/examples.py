@@ -1,12 +1,13 @@
 """Reading a collator's examples into flat arrays, and padding flat arrays into a batch."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from mlmkit.errors import MlmkitError
-from mlmkit.words.rows import Bools, Ints, flatten
+from mlmkit.words.rows import Bools, Ints, flatten, offsets
 
 
 class Examples:
@@ -14,13 +15,15 @@ class Examples:
 
     def __init__(self, examples: Any) -> None:
         if isinstance(examples, Mapping):
+            if len({len(column) for column in examples.values()}) > 1:
+                raise MlmkitError("a batch given as one dict needs columns of equal length")
             examples = [dict(zip(examples, row, strict=True)) for row in zip(*examples.values(), strict=True)]
         self.rows = [row if isinstance(row, Mapping) else {"input_ids": row} for row in examples]
         if not self.rows:
             raise MlmkitError("the collator was given no examples")
-        self.fields = list(dict.fromkeys(field for row in self.rows for field in row))
-        self.ids, self.bounds = flatten(self.column("input_ids"), "input_ids")
-        self.lengths = self.bounds[1:] - self.bounds[:-1]
+        self.fields = dict.fromkeys(chain.from_iterable(self.rows))
+        self.ids, self.lengths = flatten(self.column("input_ids"), "input_ids")
+        self.bounds = offsets(self.lengths)
 
     def column(self, field: str) -> list[Any]:
         try:
@@ -33,8 +36,8 @@ class Examples:
 
     def by_token(self, field: str, column: list[Any] | None = None) -> Ints:
         """A field with one integer a token, laid out like `ids`."""
-        values, bounds = flatten(self.column(field) if column is None else column, field)
-        if (bounds != self.bounds).any():
+        values, lengths = flatten(self.column(field) if column is None else column, field)
+        if lengths != self.lengths:
             raise MlmkitError(f"{field} must have one value for each of an example's input_ids")
         return values
 
@@ -48,9 +51,9 @@ class Examples:
 
     def chinese_ref(self) -> Ints:
         """The places in `ids` that continue a word. References beyond a truncated row are dropped."""
-        positions, bounds = flatten(self.column("chinese_ref"), "chinese_ref")
-        rows = np.arange(len(self.rows)).repeat(np.diff(bounds))
-        return (self.bounds[rows] + positions)[(positions >= 0) & (positions < self.lengths[rows])]
+        positions, counts = flatten(self.column("chinese_ref"), "chinese_ref")
+        places = self.bounds[:-1].repeat(counts) + positions
+        return places[(positions >= 0) & (places < self.bounds[1:].repeat(counts))]
 
     def stacked(self, field: str) -> np.ndarray:
         """A field that has the same shape in every example, such as `next_sentence_label`."""
@@ -69,14 +72,15 @@ class Examples:
 class Padding:
     """Lays rows of these lengths into a rectangle."""
 
-    def __init__(self, lengths: Ints, side: str, multiple: int | None) -> None:
-        width = int(lengths.max())
+    def __init__(self, lengths: list[int], side: str, multiple: int | None) -> None:
+        width = max(lengths)
         width += -width % (multiple or 1)
-        self.is_needed = int(lengths.min()) < width
+        self.is_needed = min(lengths) < width
         places = np.arange(width)[::-1] if side == "left" else np.arange(width)
-        self._filled = places < lengths[:, None]
+        self._filled = places < np.array(lengths)[:, None]
 
     def __call__(self, values: Ints | Bools, fill: int) -> Ints:
-        padded = np.full(self._filled.shape, fill, np.int64)
+        padded = np.empty(self._filled.shape, np.int64)
+        padded.fill(fill)
         padded[self._filled] = values
         return padded

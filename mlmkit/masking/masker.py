@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mlmkit.errors import MlmkitError
-from mlmkit.masking.selection import in_spans, quotas, scattered, span_length_shares
+from mlmkit.masking.selection import in_spans, quotas, scattered, span_length_shares, uniform
 from mlmkit.recipe.schema import Masking
 from mlmkit.words.rows import Bools, Ints, check_rows, forced_starts, ranges
 from mlmkit.words.vocabulary import special_ids
@@ -65,15 +65,16 @@ class Masker:
         special = self._special.take(ids)
         if excluded is not None:
             special |= excluded
-        begins = np.flatnonzero(np.logical_or(starts, forced_starts(special, bounds)))
-        ends = np.append(begins[1:], len(ids))
+        edges = np.concatenate((starts | forced_starts(special, bounds), [True])).nonzero()[0]
+        begins, ends = edges[:-1], edges[1:]
         barred = special.take(begins)
         if self.settings.protect:
             # The whole word stays, or the rest of it would be a word partly masked.
             barred |= np.logical_or.reduceat(self._protected.take(ids), begins)
-        words = np.flatnonzero(~barred)
+        words = (~barred).nonzero()[0]
 
-        sizes = np.diff(words.searchsorted(begins.searchsorted(bounds)))
+        word_bounds = words.searchsorted(begins.searchsorted(bounds))
+        sizes = word_bounds[1:] - word_bounds[:-1]
         words = words[self._choose(sizes, self.rate_at(progress) if rate is None else rate, rng)]
         lengths = ends[words] - begins[words]
         targets = ranges(begins[words], lengths)
@@ -84,8 +85,8 @@ class Masker:
     def _choose(self, sizes: Ints, rate: float, rng: np.random.Generator) -> Ints:
         counts = quotas(sizes, rate, rng)
         if self._span_shares is None:
-            return np.flatnonzero(scattered(sizes, counts, rng))
-        return np.flatnonzero(in_spans(sizes, counts, self._span_shares, rng))
+            return scattered(sizes, counts, rng)
+        return in_spans(sizes, counts, self._span_shares, rng)
 
     def _replace(self, ids: Ints, targets: Ints, lengths: Ints, rng: np.random.Generator) -> Ints:
         by_word = self.settings.replace_per == "word"
@@ -93,7 +94,7 @@ class Masker:
         masked = draws < self.settings.mask_replace_prob
         swapped = targets[draws >= 1 - self.settings.random_replace_prob]
         inputs = np.array(ids)
-        inputs[swapped] = self._replacements[rng.integers(len(self._replacements), size=len(swapped))]
+        inputs[swapped] = self._replacements[uniform(len(self._replacements), len(swapped), rng)]
         inputs[targets[masked]] = self._mask_id
         return inputs
 

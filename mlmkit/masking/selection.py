@@ -3,28 +3,32 @@
 import numpy as np
 
 from mlmkit.recipe.schema import Spans
-from mlmkit.words.rows import Bools, Ints, offsets, ranges
+from mlmkit.words.rows import Ints, offsets, ranges
+
+
+def uniform(limit: int, count: int, rng: np.random.Generator) -> Ints:
+    """`rng.integers(limit, size=count)`, without its fixed cost of several microseconds."""
+    return (rng.random(count) * limit).astype(np.int64)
 
 
 def quotas(sizes: Ints, rate: float, rng: np.random.Generator) -> Ints:
     """How many words each row hides: rate × its words, randomly rounded, and at least one in all."""
     counts = np.minimum((sizes * rate + rng.random(len(sizes))).astype(np.int64), sizes)
-    if not counts.any() and sizes.any():
+    if not np.count_nonzero(counts) and sizes.any():
         counts[rng.choice(len(sizes), p=sizes / sizes.sum())] = 1
     return counts
 
 
-def scattered(sizes: Ints, counts: Ints, rng: np.random.Generator) -> Bools:
-    """Choose `counts[i]` of the `sizes[i]` items of each row, all subsets being equally likely."""
+def scattered(sizes: Ints, counts: Ints, rng: np.random.Generator) -> Ints:
+    """The places of `counts[i]` of the `sizes[i]` items of each row, all subsets being equally likely."""
     # One sort shuffles every row: a key is the row, then random bits, then the item that it names.
-    total = int(sizes.sum())
+    bounds = offsets(sizes)
+    total = int(bounds[-1])
     item_bits, row_shift = total.bit_length(), 63 - len(sizes).bit_length()
-    keys = rng.integers(1 << (row_shift - item_bits), size=total) << item_bits
+    keys = uniform(1 << (row_shift - item_bits), total, rng) << item_bits
     keys |= (np.arange(len(sizes)) << row_shift).repeat(sizes) | np.arange(total)
     keys.sort()
-    chosen = np.zeros(total, bool)
-    chosen[keys[ranges(offsets(sizes)[:-1], counts)] & ((1 << item_bits) - 1)] = True
-    return chosen
+    return keys[ranges(bounds[:-1], counts)] & ((1 << item_bits) - 1)
 
 
 def span_length_shares(spans: Spans) -> np.ndarray:
@@ -36,23 +40,21 @@ def span_length_shares(spans: Spans) -> np.ndarray:
     return weights / weights.sum()
 
 
-def in_spans(sizes: Ints, counts: Ints, shares: np.ndarray, rng: np.random.Generator) -> Bools:
-    """Choose `counts[i]` of the `sizes[i]` words of each row, in runs whose lengths follow `shares`."""
+def in_spans(sizes: Ints, counts: Ints, shares: np.ndarray, rng: np.random.Generator) -> Ints:
+    """Like `scattered`, but in runs whose lengths follow `shares`."""
     lengths, span_counts = _span_lengths(counts, shares, rng)
     # Where a row has room, each span takes a visible word along, so that no two of them merge.
     gaps = (span_counts <= sizes - counts).astype(np.int64)
     item_counts = sizes - counts + span_counts * (1 - gaps)
-    is_span = scattered(item_counts, span_counts, rng)
-    widths = np.ones(len(is_span), np.int64)
-    widths[is_span] = lengths + gaps.repeat(span_counts)
-    hidden = ranges(offsets(widths)[:-1][is_span], lengths)
+    spans = scattered(item_counts, span_counts, rng)
+    widths = np.ones(item_counts.sum(), np.int64)
+    widths[spans] = lengths + gaps.repeat(span_counts)
+    hidden = ranges(offsets(widths)[spans], lengths)
 
     # Words near a row's ends lie in fewer spans. Turning the row like a ring evens that out.
     first, size = offsets(sizes)[:-1].repeat(counts), sizes.repeat(counts)
     turn = rng.integers(np.maximum(sizes, 1)).repeat(counts)
-    chosen = np.zeros(sizes.sum(), bool)
-    chosen[first + (hidden - first + turn) % size] = True
-    return chosen
+    return first + np.remainder(hidden - first + turn, size)
 
 
 def _span_lengths(counts: Ints, shares: np.ndarray, rng: np.random.Generator) -> tuple[Ints, Ints]:

@@ -7,7 +7,7 @@ import numpy as np
 import regex
 
 from mlmkit.words.rows import Bools, Ints
-from mlmkit.words.segmenters import Segmenter, word_ends
+from mlmkit.words.segmenters import SEPARATOR, Segmenter, text_of, word_ends
 
 # The kinds of character. From MARK on, a character's neighbour is not enough to tell where its word ends.
 SPACE, LINE_BREAK, LETTER, SYMBOL, PICTURE, MARK, FLAG_HALF, UNSPACED, IDEOGRAPH = range(9)
@@ -28,25 +28,24 @@ _JOINER, _KEYCAP = 0x200D, 0x20E3
 
 
 @functools.cache
-def _kind_table() -> Ints:
-    characters = _text(np.arange(sys.maxunicode + 1))
-    table = np.full(len(characters), SYMBOL, np.uint8)
+def _tables() -> tuple[Ints, Ints]:
+    """The kind of every character, and its length in UTF-8."""
+    codes = np.arange(sys.maxunicode + 1)
+    characters = text_of(codes)
+    kinds = np.full(len(codes), SYMBOL, np.uint8)
     for kind, pattern in _KINDS.items():
         for match in regex.finditer(f"{pattern}+", characters, regex.VERSION1):
-            table[match.start() : match.end()] = kind
-    return table
-
-
-def _text(codes: Ints) -> str:
-    return codes.astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
+            kinds[match.start() : match.end()] = kind
+    widths = np.uint8(1) + (codes >= 0x80) + (codes >= 0x800) + (codes >= 0x10000)
+    widths[_is_stray(codes)] = 1
+    return kinds, widths
 
 
 def decode(data: bytes) -> tuple[Ints, Ints, Ints]:
     """Each character's code, kind and length in bytes. A byte that is not UTF-8 counts as a character."""
     codes = np.frombuffer(data.decode(errors="surrogateescape").encode("utf-32-le", "surrogatepass"), "<u4")
-    widths = np.uint8(1) + (codes >= 0x80) + (codes >= 0x800) + (codes >= 0x10000)
-    widths[_is_stray(codes)] = 1
-    return codes, _kind_table().take(codes), widths
+    kinds, widths = _tables()
+    return codes, kinds.take(codes), widths.take(codes)
 
 
 def _is_stray(codes: Ints) -> Bools:
@@ -60,23 +59,25 @@ def continues(before: Ints, after: Ints) -> Bools:
 
 def word_openings(codes: Ints, kinds: Ints, segmenter: Segmenter | None, padded_ideographs: bool) -> Bools:
     """False at each character that continues a word. The text must start with a line break."""
+    present = np.bincount(kinds, minlength=IDEOGRAPH + 1).tolist()
     attached = kinds == MARK
-    # A mark with nothing to sit on is a letter.
-    attached[1:] &= kinds[:-1] > LINE_BREAK
-    kinds = np.where(kinds == MARK, LETTER, kinds)
-    if attached.any():
+    if present[MARK]:
+        # A mark takes the kind of the character that it sits on. With nothing to sit on, it is a letter.
+        attached[1:] &= kinds[:-1] > LINE_BREAK
         bases = np.maximum.accumulate(np.where(attached, 0, np.arange(len(kinds))))
-        kinds[bases[attached & (codes == _KEYCAP)]] = SYMBOL
+        kinds = np.where(kinds == MARK, LETTER, kinds)
+        kinds[bases[codes == _KEYCAP]] = SYMBOL
         kinds = kinds[bases]
+        attached[1:] |= (codes[:-1] == _JOINER) & (kinds[:-1] == PICTURE) & (kinds[1:] == PICTURE)
+    if present[FLAG_HALF]:
+        attached |= _second_of_pair((kinds == FLAG_HALF) & ~attached)
 
-    opens = np.ones(len(kinds), bool)
-    opens[1:] = ~continues(kinds[:-1], kinds[1:])
-    opens[1:] &= ~((codes[:-1] == _JOINER) & (kinds[:-1] == PICTURE) & (kinds[1:] == PICTURE))
-    if (halves := (kinds == FLAG_HALF) & ~attached).any():
-        opens &= ~_second_of_pair(halves)
-    if (kinds >= UNSPACED).any():
+    opens = ~attached
+    opens[1:] &= ~continues(kinds[:-1], kinds[1:])
+    if present[UNSPACED] or present[IDEOGRAPH]:
         _divide_unspaced(opens, codes, kinds, segmenter, padded_ideographs)
-    return opens & ~attached
+        opens &= ~attached
+    return opens
 
 
 def _second_of_pair(flags: Bools) -> Bools:
@@ -96,10 +97,10 @@ def _divide_unspaced(
         padding[1:-1] = (kinds[1:-1] == SPACE) & unspaced[:-2] & unspaced[2:] & beside_ideograph
     shown = unspaced.copy()
     shown[:-1] |= unspaced[1:]  # The character before a run becomes its separator.
-    places = np.flatnonzero(shown & ~padding)
-    runs = _text(np.where(unspaced[places], codes[places], ord("\n")))
+    places = (shown & ~padding).nonzero()[0]
+    runs = np.where(unspaced, codes, SEPARATOR).take(places)
 
-    opens[unspaced] = False
-    ends = word_ends(runs, segmenter)
-    opens[places[ends[ends < len(places)]]] = True
-    opens[padding] = opens[1:][padding[:-1]]
+    opens[1:] &= ~(unspaced[1:] & (unspaced | padding)[:-1])
+    cuts = places.take(word_ends(runs, segmenter)[:-1])
+    opens[cuts] |= unspaced[cuts]
+    opens[:-1] &= opens[1:] | ~padding[:-1]

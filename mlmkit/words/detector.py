@@ -62,13 +62,14 @@ class WordBoundaryDetector:
         """
         ids, bounds = np.asarray(ids), np.asarray(bounds, np.int64)
         check_rows(ids, bounds, len(self._special))
-        if self._rule is None or not len(ids):
+        if self._rule is None:
             return np.ones(len(ids), bool)
         starts = forced_starts(self._special.take(ids), bounds)
-        first_rows = bounds.searchsorted(np.arange(0, len(ids), _BLOCK_TOKENS)).tolist()
-        for first, last in pairwise(sorted({*first_rows, len(bounds) - 1})):
-            block = slice(bounds[first], bounds[last])
-            starts[block] |= self._rule(ids[block], bounds[first : last + 1] - block.start)
+        begin = 0
+        while begin < len(ids):
+            end = int(bounds[bounds.searchsorted(min(begin + _BLOCK_TOKENS, len(ids)))])
+            starts[begin:end] = self._rule(ids[begin:end], starts[begin:end])
+            begin = end
         return starts
 
     def word_ids(self, input_ids: Any) -> Any:
@@ -80,10 +81,11 @@ class WordBoundaryDetector:
             is_batch = len(input_ids) > 0 and np.ndim(input_ids[0]) > 0
         else:
             is_batch = np.ndim(input_ids) > 1
-        ids, bounds = flatten(input_ids if is_batch else [input_ids], "input_ids")
+        ids, lengths = flatten(input_ids if is_batch else [input_ids], "input_ids")
+        bounds = offsets(lengths)
         starts, special = self.word_starts(ids, bounds), self._special.take(ids)
         count = offsets(starts & ~special)
-        words = np.where(special, -1, count[1:] - 1 - count[bounds[:-1]].repeat(np.diff(bounds)))
+        words = np.where(special, -1, count[1:] - 1 - count[bounds[:-1]].repeat(lengths))
 
         if isinstance(input_ids, list | tuple):
             return (

@@ -6,6 +6,7 @@ import logging
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from mlmkit.vocab.pipeline import pre_tokens
 from mlmkit.words import vocabulary_size
 
 log = logging.getLogger(__name__)
@@ -46,9 +47,12 @@ def grow_embeddings(
 
 def _pieces(original: PreTrainedTokenizerBase, token: str, is_text: bool) -> list[int]:
     """An added token is text, while an entry of the model is already spelt as the model's pieces are."""
-    if is_text or not original.is_fast:
+    if not original.is_fast:
         return original.encode(token, add_special_tokens=False)
-    return [piece.id for piece in original.backend_tokenizer.model.tokenize(token)]
+    # The model is asked directly, in case `original` too has this token among its added ones.
+    backend = original.backend_tokenizer
+    parts = pre_tokens(backend, token) if is_text else [token]
+    return [piece.id for part in parts for piece in backend.model.tokenize(part)]
 
 
 def _make_room(model: PreTrainedModel, rows: int, size: int) -> list[torch.Tensor]:

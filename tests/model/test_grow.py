@@ -8,7 +8,7 @@ from mlmkit.vocab import extend_tokenizer, train_tokenizer
 
 TEXTS = ["the mill grinds the grain", "a miller and a traveller rest by the river"] * 3
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-WORD = "grainmill"
+WORD = "millrest"
 
 
 def tokenizers(kind):
@@ -29,6 +29,7 @@ def model_for(model_type, rows, **options):
 def assert_grown(model, original, extended):
     pieces = original.encode(f" {WORD}", add_special_tokens=False)
     (new,) = extended.encode(f" {WORD}", add_special_tokens=False)
+    assert new >= len(original)
     inputs = torch.tensor([original.encode(TEXTS[0])])
     before = model(inputs).logits[..., : len(original)]
 
@@ -72,3 +73,11 @@ def test_ids_that_repair_appended_start_from_the_average_row():
     grow_embeddings(model, tokenizer, tokenizer)
     torch.testing.assert_close(model.get_input_embeddings().weight[first_byte], average)
     assert len(model.lm_head.bias) == len(tokenizer)
+
+
+def test_a_token_that_was_added_without_growing_the_model():
+    original, extended = tokenizers("wordpiece")
+    model = model_for("bert", len(original))
+    grow_embeddings(model, extended, extended)
+    table = model.get_input_embeddings().weight
+    torch.testing.assert_close(table[-1], table[original.encode(WORD, add_special_tokens=False)].mean(0))

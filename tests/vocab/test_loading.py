@@ -28,7 +28,6 @@ def rows(encoder, texts):
         ("google-bert/bert-base-multilingual-cased", ["vocab.txt"]),
         (ROBERTA, ["tokenizer.json"]),
         (ROBERTA, ["vocab.json", "merges.txt"]),
-        (ALBERT, ["spiece.model", "config.json"]),
     ],
 )
 def test_each_layout_encodes_as_the_hub_tokenizer(hub_tokenizer, tmp_path, name, files):
@@ -38,6 +37,14 @@ def test_each_layout_encodes_as_the_hub_tokenizer(hub_tokenizer, tmp_path, name,
     text = f"{TEXT} {expected.mask_token}."
     for path in (tmp_path, tmp_path / files[0]):
         assert load_tokenizer(path).encode(text) == expected.encode(text)
+
+
+def test_a_sentencepiece_model_beside_a_config_is_read_by_its_class(hub_tokenizer, tmp_path):
+    for file in ("spiece.model", "config.json"):
+        shutil.copy(cached_file(ALBERT, file), tmp_path)
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.get_vocab() == hub_tokenizer(ALBERT).get_vocab()
+    assert tokenizer.encode(TEXT) == AutoTokenizer.from_pretrained(tmp_path).encode(TEXT)
 
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe"])

@@ -92,7 +92,10 @@ def print_scaling(tokenizer, corpora):
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
             tokens = sum(map(len, batch))
-            print(f"| {label} | 8 × {width:,} | {elapsed / tokens * 1e9:.0f} | {peak / tokens:.0f} |", flush=True)
+            print(
+                f"| {label} | 8 × {width:,} | {elapsed / tokens * 1e9:.0f} | {peak / tokens:.0f} |",
+                flush=True,
+            )
 
 
 def main():

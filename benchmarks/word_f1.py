@@ -23,7 +23,14 @@ TOKENIZERS = {
     "XLM-R": "FacebookAI/xlm-roberta-base",
     "ModernBERT": "answerdotai/ModernBERT-base",
 }
-LANGUAGES = {"en": "English", "es": "Spanish", "ko": "Korean", "zh": "Chinese", "ja": "Japanese", "th": "Thai"}
+LANGUAGES = {
+    "en": "English",
+    "es": "Spanish",
+    "ko": "Korean",
+    "zh": "Chinese",
+    "ja": "Japanese",
+    "th": "Thai",
+}
 METHODS = ("transformers' collator", "`word_ids()`", "marker rule", "mlmkit")
 
 
@@ -75,9 +82,7 @@ def score(tokenizer, sentences):
         blank = [not token.strip("▁Ġ ") for token in encoding.tokens]
         gold = gold_words(encoding.offsets, character_words, blank)
         expected = groups(gold, gold)
-        for method, words in enumerate(
-            (transformers_words(encoding), encoding.word_ids, by_marker[row], by_word[row])
-        ):
+        for method, words in enumerate((transformers_words(encoding), encoding.word_ids, by_marker[row], by_word[row])):
             found = groups(gold, words)
             right[method] += len(found & expected)
             total[method] += len(found) + len(expected)

@@ -145,8 +145,7 @@ class WholeWordMaskCollator:
             excluded |= words < 0
         elif self._detector is None:
             raise MlmkitError(
-                'unit="given" needs word_ids in every example; in a Trainer, also set '
-                "remove_unused_columns=False"
+                'unit="given" needs word_ids in every example; in a Trainer, also set remove_unused_columns=False'
             )
         elif "chinese_ref" in examples.fields:
             starts = self._marker_detector.word_starts(ids, bounds)

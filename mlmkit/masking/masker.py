@@ -17,8 +17,7 @@ class Masker:
     def __init__(self, tokenizer: Any, settings: Masking) -> None:
         if tokenizer.mask_token_id is None:
             raise MlmkitError(
-                "the tokenizer has no mask token; add one with "
-                'tokenizer.add_special_tokens({"mask_token": "<mask>"})'
+                'the tokenizer has no mask token; add one with tokenizer.add_special_tokens({"mask_token": "<mask>"})'
             )
         self.settings = settings
         self._mask_id = tokenizer.mask_token_id

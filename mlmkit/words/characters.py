@@ -89,6 +89,7 @@ def _second_of_pair(flags: Bools) -> Bools:
 def _divide_unspaced(
     opens: Bools, codes: Ints, kinds: Ints, segmenter: Segmenter | None, padded_ideographs: bool
 ) -> None:
+    """Inside runs of unspaced letters, set `opens` to what the segmenter says."""
     unspaced = (kinds >= UNSPACED) & ~_is_stray(codes)
     # The tokenizer's own spaces are hidden from the segmenter.
     padding = np.zeros(len(kinds), bool)
@@ -102,5 +103,5 @@ def _divide_unspaced(
 
     opens[1:] &= ~(unspaced[1:] & (unspaced | padding)[:-1])
     cuts = places.take(word_ends(runs, segmenter)[:-1])
-    opens[cuts] |= unspaced[cuts]
-    opens[:-1] &= opens[1:] | ~padding[:-1]
+    opens[cuts] |= unspaced[cuts]  # A cut before a separator says nothing about the character it stands for.
+    opens[:-1] &= opens[1:] | ~padding[:-1]  # Padding opens a word only if the character after it does.

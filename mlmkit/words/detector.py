@@ -88,8 +88,6 @@ class WordBoundaryDetector:
         words = np.where(special, -1, count[1:] - 1 - count[bounds[:-1]].repeat(lengths))
 
         if isinstance(input_ids, list | tuple):
-            return (
-                [words[begin:end].tolist() for begin, end in pairwise(bounds)] if is_batch else words.tolist()
-            )
+            return [words[begin:end].tolist() for begin, end in pairwise(bounds)] if is_batch else words.tolist()
         words = words.reshape(input_ids.shape)
         return input_ids.long().new_tensor(words) if hasattr(input_ids, "new_tensor") else words

@@ -35,8 +35,8 @@ class WordRule:
     """A word starts at a token unless one word of the text touches both it and the token before.
 
     For most pairs of tokens that is a look-up by their outlines: their first, last and highest kinds of
-    character. Text is put together only around hard tokens:
-    those with part of a character, a mark, half a flag, or a script written without spaces.
+    character. Text is put together only around hard tokens: those with part of a character, a mark, half
+    a flag, or a script written without spaces.
     """
 
     def __init__(self, pieces: list[bytes], segmenter: Segmenter | None, padded_ideographs: bool) -> None:
@@ -56,9 +56,7 @@ class WordRule:
         keys = np.ravel_multi_index((first, last, highest), [int(highest.max()) + 1] * 3)
         _, examples, self._outline_of = np.unique(keys, return_index=True, return_inverse=True)
         first, last, highest = first[examples], last[examples], highest[examples]
-        self._pair_starts = ~(
-            continues(last[:, None], first) | _bound_by_whitespace(highest[:, None], highest)
-        )
+        self._pair_starts = ~(continues(last[:, None], first) | _bound_by_whitespace(highest[:, None], highest))
 
     def __call__(self, ids: Ints, forced: Bools) -> Bools:
         """The word starts, given those that are `forced`, which the text is not read across."""

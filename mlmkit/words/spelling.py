@@ -96,9 +96,7 @@ def _declared(backend: Any) -> Notation:
     parts = (backend.normalizer, backend.pre_tokenizer, backend.decoder)
     steps = [step for part in parts for step in _steps(part)]
     spaces = [step["replacement"] for step in steps if step["type"] == "Metaspace"]
-    spaces += [
-        step["content"] for step in steps if step["type"] == "Replace" and step["pattern"] == {"String": " "}
-    ]
+    spaces += [step["content"] for step in steps if step["type"] == "Replace" and step["pattern"] == {"String": " "}]
     return Notation(
         alphabet=_BYTE_LEVEL if any(step["type"] == "ByteLevel" for step in steps) else None,
         space=next(iter(spaces), None),
@@ -123,18 +121,16 @@ def _steps(part: Any) -> Iterator[dict[str, Any]]:
 def _observed(tokenizer: Any, vocabulary: Mapping[str, int]) -> Notation:
     """A tokenizer written in Python declares nothing, so take the mark that most of its entries carry."""
     entries = "\n".join(vocabulary)
-    alphabet = {"Ã©": _BYTE_LEVEL}.get("".join(tokenizer.tokenize("é")).strip("Ġ").removesuffix("</w>"))
+    on_bytes = "Ã©" in "".join(tokenizer.tokenize("é"))
     marks = {
         r"^##.": Notation(continuing_prefix="##"),
         r"^▁.": Notation(space="▁"),
         r"^Ġ.": Notation(alphabet=_BYTE_LEVEL),
         r".@@$": Notation(continuing_suffix="@@"),
-        r".</w>$": Notation(end_suffix="</w>", alphabet=alphabet),
+        r".</w>$": Notation(end_suffix="</w>", alphabet=_BYTE_LEVEL if on_bytes else None),
     }
     count, commonest = max((len(re.findall(mark, entries, re.MULTILINE)), mark) for mark in marks)
-    if count:
-        return marks[commonest]
-    return Notation(alphabet=_RAW_BYTES if alphabet and " " in vocabulary else alphabet)
+    return marks[commonest] if count else Notation(alphabet=_RAW_BYTES if on_bytes else None)
 
 
 def _respelled(tokenizer: Any, pieces: list[bytes], text: str) -> list[bytes]:
@@ -145,8 +141,10 @@ def _respelled(tokenizer: Any, pieces: list[bytes], text: str) -> list[bytes]:
 def check_spaces_survive(tokenizer: Any, pieces: list[bytes]) -> None:
     """Refuse a tokenizer that gives the same tokens for two words as for one."""
     texts = (piece.decode(errors="replace").strip() for piece in pieces)
-    word = next((text for text in texts if text.isalpha()), "a")
-    if len(_respelled(tokenizer, pieces, f"{word} {word}")) < 2:
+    # Any word will do that is in a script with spaces, and all scripts before Thai are.
+    word = next((text for text in texts if text.isalpha() and max(text) < "\u0e00"), "a")
+    apart, together = (_respelled(tokenizer, pieces, text) for text in (f"{word} {word}", word + word))
+    if len(apart) < 2 or apart == together:
         raise MlmkitError(
             f"words cannot be told from this tokenizer's ids: it drops the space in '{word} {word}' and "
             "leaves no mark (such as ##, Ġ, ▁, </w> or @@) in its place. Mask single tokens with "

@@ -1,0 +1,118 @@
+"""`mlmkit mask`: show the words of some text, and which of them would be hidden."""
+
+import functools
+import json
+import os
+from itertools import islice, pairwise
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from rich.text import Text
+
+from mlmkit.cli.console import output, printable
+from mlmkit.errors import MlmkitError
+
+if TYPE_CHECKING:
+    from mlmkit.recipe import Recipe
+    from mlmkit.words.rows import Bools, Ints
+
+_COLOURS = ("cyan", "yellow")
+
+
+def mask(
+    subject: Annotated[
+        str,
+        typer.Argument(metavar="TEXT|FILE|RECIPE", help="Text or a file, with --tokenizer; or a recipe."),
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="KEY=VALUE", help="Recipe keys, such as masking.spans.geometric=0.2."),
+    ] = None,
+    tokenizer_name: Annotated[
+        str | None, typer.Option("--tokenizer", "-t", help="A hub name, a folder or a vocabulary file.")
+    ] = None,
+    unit: Annotated[Literal["word", "marker", "token"] | None, typer.Option(help="What is hidden as one.")] = None,
+    rate: Annotated[float | None, typer.Option(help="The share of words to hide.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Draw other masks.")] = None,
+    documents: Annotated[int, typer.Option("--documents", "-n", min=1, help="How many to show.")] = 5,
+) -> None:
+    """Show the words of a text, with the masked ones in ⟦brackets⟧, and the realised rate."""
+    import numpy as np
+
+    from mlmkit.masking import Masker
+    from mlmkit.training import recipe_tokenizer
+    from mlmkit.vocab import TextEncoder
+    from mlmkit.words import WordBoundaryDetector
+
+    options = {"masking.unit": unit, "masking.rate": rate, "seed": seed}
+    changes = [f"{key}={value}" for key, value in options.items() if value is not None] + (overrides or [])
+    recipe, texts = _recipe_and_texts(subject, tokenizer_name, changes, documents)
+    tokenizer = recipe_tokenizer(recipe)
+    ids, bounds = TextEncoder(tokenizer).encode(texts)
+    if not len(ids):
+        raise MlmkitError("there is no text to mask")
+    starts = WordBoundaryDetector(tokenizer, recipe.masking.unit).word_starts(ids, bounds)
+    rng = np.random.default_rng(recipe.seed)
+    _, is_target = Masker(tokenizer, recipe.masking).mask(ids, starts, bounds, rng)
+
+    for begin, end in pairwise(bounds):
+        output.print(render_words(tokenizer, ids[begin:end], starts[begin:end], is_target[begin:end]), end="\n\n")
+    output.print(
+        f"Masked {is_target[starts].sum():,} of {starts.sum():,} words ({is_target[starts].mean():.1%}) and "
+        f"{is_target.sum():,} of {len(ids):,} tokens ({is_target.mean():.1%}); "
+        f"the rate asked for is {recipe.masking.rate:.1%}."
+    )
+
+
+def _recipe_and_texts(
+    subject: str, tokenizer: str | None, changes: list[str], documents: int
+) -> tuple["Recipe", list[str]]:
+    """Text and files get a recipe too, so that the same keys apply to them."""
+    from mlmkit.recipe import bundled_recipes, load_recipe
+    from mlmkit.sources import read_documents
+
+    is_file = os.path.isfile(subject)  # noqa: PTH113 (pathlib raises on text that is too long for a name)
+    is_yaml = subject.endswith((".yaml", ".yml")) and (is_file or not tokenizer)
+    if is_yaml or (subject in bundled_recipes() and not tokenizer):
+        chosen = [f"tokenizer.pretrained={json.dumps(tokenizer, ensure_ascii=False)}"] if tokenizer else []
+        recipe = load_recipe(subject, chosen + changes)
+    elif tokenizer:
+        stand_ins = {"model.pretrained": tokenizer, "data.train": subject if is_file else "text"}
+        quoted = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in stand_ins.items()]
+        recipe = load_recipe(None, quoted + changes)
+        if not is_file:
+            return recipe, [subject.encode(errors="replace").decode()]
+    else:
+        raise MlmkitError(
+            "to mask text or a file, name a tokenizer, as in --tokenizer google-bert/bert-base-uncased; "
+            f"or give a recipe: a .yaml file or one of {', '.join(bundled_recipes())}"
+        )
+    texts = (document.text for source in recipe.data.train for document in read_documents(source))
+    return recipe, list(islice(texts, documents))
+
+
+def render_words(tokenizer: Any, ids: "Ints", starts: "Bools", is_target: "Bools") -> Text:
+    """One row's words in alternating colours, with the masked ones in ⟦brackets⟧. Takes the unmasked ids.
+
+    Every space is a word boundary and every boundary is a space, so it reads the same without colour.
+    """
+    pieces = _visible_pieces(tokenizer)
+    begins = [place for place in range(len(ids)) if starts[place] or place == 0]
+    words = []
+    for number, (begin, end) in enumerate(pairwise([*begins, len(ids)])):
+        spelled = b"".join(pieces[index] for index in ids[begin:end]).decode(errors="backslashreplace")
+        word = "␣".join(printable(spelled.replace("\n", "↵")).split()) or "␣"
+        colour = _COLOURS[number % 2]
+        words.append(Text(f"⟦{word}⟧", f"reverse {colour}") if is_target[begin] else Text(word, colour))
+    return Text(" ").join(words)
+
+
+@functools.lru_cache(1)
+def _visible_pieces(tokenizer: Any) -> list[bytes]:
+    from mlmkit.words.spelling import spell_vocabulary
+    from mlmkit.words.vocabulary import special_ids
+
+    pieces = [piece.strip(b" ") for piece in spell_vocabulary(tokenizer)]
+    for index in {*special_ids(tokenizer), *tokenizer.all_special_ids}:
+        pieces[index] = tokenizer.convert_ids_to_tokens(index).encode()
+    return pieces

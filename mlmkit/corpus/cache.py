@@ -83,8 +83,11 @@ class Entry:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
         with locked(self.folder / "lock", wait) as held:
-            if held and not self.done:
-                atomic.remove_leftovers(self.folder)
+            if not held:
+                return
+            # First, because listing the folder also makes NFS forget that `done` was missing.
+            atomic.remove_leftovers(self.folder)
+            if not self.done:
                 with atomic.staged_folder(self.files) as staging:
                     (staging / _MANIFEST).write_text(json.dumps({"format": FORMAT} | write(staging)))
 

@@ -18,6 +18,7 @@ from mlmkit.sources.streams import MAX_RECORD, read_lines, too_long
 logger = logging.getLogger(__name__)
 
 _TITLE_ROWS = 10
+_WORDS_IN_A_NAME = 3
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]*([eE][-+]?\d+)?\s*")
 
 
@@ -92,14 +93,18 @@ def _delimiter(path: Path, source: Source) -> str:
     """The delimiter that reveals the header or, failing that, the one that gives rows of one width."""
     usual = "\t" if file_format(path) == "tsv" else ","
     lines = list(islice(read_lines(path, source.encoding), SAMPLE_ROWS))
+    headers: dict[int, str] = {}
     even = []
     for delimiter in dict.fromkeys(usual + ",;\t|"):
         rows = [cells for cells in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, cells))]
-        if any(len(cells) > 1 and _names_text(cells, source) for cells in rows[:_TITLE_ROWS]):
-            return delimiter
+        for number, cells in enumerate(rows[:_TITLE_ROWS]):
+            if len(cells) > 1 and _names_text(cells, source):
+                headers.setdefault(number, delimiter)
         widths = {len(cells) for cells in rows[: -1 if len(lines) == SAMPLE_ROWS else None]}
         if len(widths) == 1 and widths != {1}:
             even.append(delimiter)
+    if headers:
+        return headers[min(headers)]
     if "\t" in even:
         return "\t"
     if even in ([], [usual]):
@@ -129,7 +134,9 @@ def _header(sample: list[_Row], path: Path, source: Source) -> int | None:
     number = next((n for n, count in enumerate(filled[:_TITLE_ROWS]) if count > 1), 0)
     cells = sample[number].cells
     numbers = any(cell.strip() and _NUMBER.fullmatch(cell) for cell in cells)
-    prose = len(cells) == 1 and not re.fullmatch(r"[\w.-]+", cells[0].strip(), re.ASCII)
+    prose = any(len(cell.split()) > _WORDS_IN_A_NAME for cell in cells)
+    # With no other column to compare it with, a lone cell has to look like an identifier.
+    prose |= len(cells) == 1 and not re.fullmatch(r"[\w.-]+", cells[0].strip(), re.ASCII)
     return None if source.column is None and (numbers or prose) else number
 
 

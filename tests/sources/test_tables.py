@@ -61,6 +61,7 @@ def test_tables_as_people_save_them(read, name, saved):
         ("a.csv", "title,body\nA,b c\n", r"no column 'text'; its columns are 'title', 'body'"),
         ("a.csv", "text,text\na,b\n", "more than one column 'text'"),
         ("a.csv", "First words,1\nMore words,0\n", "if there is no header, to a position"),
+        ("a.csv", "The first few words,\nMore words,0\n", "if there is no header, to a position"),
         ("a.csv", "First words\nMore words\n", "if there is no header, to a position"),
         ("a.csv", "id,text\n1,fine\n2,one, two\n", r"line 3: the row has 3 cells, but line 1 has 2"),
         ("a.csv", "id,text\n1,one\ntwo\n", "line 3: the row has 1 cells"),
@@ -84,6 +85,11 @@ def test_what_is_broken_or_ambiguous_is_named(read, name, saved, message):
     with pytest.raises(MlmkitError, match=message) as caught:
         read(name, saved)
     assert name in str(caught.value) and "\n" not in str(caught.value)
+
+
+def test_prose_does_not_pass_for_the_header(read):
+    assert read("a.csv", "id;text\n1;sound, text, video\n") == ["sound, text, video"]
+    assert read("a.csv", "one,1\ntext,2\n", column=0) == ["one", "text"]
 
 
 def test_settings_resolve_what_is_ambiguous(read):

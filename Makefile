@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch>=2.11
 BIN := $(VENV)/bin
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test test-gpu benchmark-gpu lint
 
 install: $(VENV)/installed
 
@@ -19,6 +19,15 @@ quickstart: install
 
 test: install
 	$(BIN)/pytest
+
+# These two use the active environment, so that they work on a machine with no network.
+test-gpu:
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "this torch sees no CUDA GPU"'
+	$(PYTHON) -m pytest --verbose tests/gpu
+
+benchmark-gpu:
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "this torch sees no CUDA GPU"'
+	PYTHONPATH=. $(PYTHON) benchmarks/train_speed.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 from pathlib import Path
 
@@ -63,3 +64,12 @@ def tiny(tmp_path, prose, small_tokenizer_folder):
         return load_recipe(None, tiny_values(prose, small_tokenizer_folder, tmp_path / name), overrides)
 
     return make
+
+
+@pytest.fixture(autouse=True)
+def logging_as_a_library():
+    """A command takes over mlmkit's logger, which would hide its messages from the tests after it."""
+    yield
+    logger = logging.getLogger("mlmkit")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)

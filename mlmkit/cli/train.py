@@ -50,7 +50,7 @@ def _show_results(results: dict[str, Any]) -> None:
 def _show_plan(recipe: "Recipe", overwrite: bool) -> None:
     import numpy as np
 
-    from mlmkit.cli.mask import render
+    from mlmkit.cli.mask import render_words
     from mlmkit.training.run import rehearse
 
     setup, plan = rehearse(recipe, overwrite)
@@ -70,4 +70,4 @@ def _show_plan(recipe: "Recipe", overwrite: bool) -> None:
         output.print(f"{name:8}{printable(str(value))}")
     rows = data.read(data.draw(0, 1, recipe.seed))
     _, is_target = setup.feed.masker.mask(rows.ids, rows.starts, rows.bounds, np.random.default_rng(recipe.seed))
-    output.print("\nA masked sample:", render(setup.tokenizer, rows.ids, rows.starts, is_target), sep="\n")
+    output.print("\nA masked sample:", render_words(setup.tokenizer, rows.ids, rows.starts, is_target), sep="\n")

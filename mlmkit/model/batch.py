@@ -60,7 +60,7 @@ class Layout:
     pad_id: int
     first_position: int = 0
     multiple: int = 1
-    """Packed sizes are rounded up to this, which suits tensor cores and lets the allocator reuse blocks."""
+    """Packed sizes are rounded up to this, which suits matrix kernels and lets the allocator reuse blocks."""
     pinned: bool = False
 
     def __call__(self, examples: Sequence[Example]) -> Batch:

@@ -19,6 +19,7 @@ from mlmkit.model.batch import IGNORED, Batch, Layout
 from mlmkit.model.dropout import CpuDropout
 from mlmkit.model.head import FusedHead
 from mlmkit.model.last_layer import LAST_LAYERS
+from mlmkit.model.linear import PREFER_ONEDNN, OneDnnLinear
 from mlmkit.model.structure import final_projection, first_position, layers
 
 
@@ -42,7 +43,7 @@ class MaskedLM(nn.Module):
         self.path, self.dtype, self.device = path, dtype, model.device
         on_gpu = self.device.type == "cuda"
         packed = path is Path.PACKED
-        self.layout = Layout(packed, pad_id, first_position(model), multiple=64 if on_gpu else 1, pinned=on_gpu)
+        self.layout = Layout(packed, pad_id, first_position(model), multiple=64 if on_gpu else 8, pinned=on_gpu)
         self.network = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
         self.head: FusedHead | None = None
         self._targets = torch.empty(0)
@@ -60,9 +61,11 @@ class MaskedLM(nn.Module):
         else:
             self.network.base_model.register_forward_hook(self._keep_targets)
         if self.device.type == "cpu":
-            for name, module in list(self.network.named_modules()):
-                if type(module) is nn.Dropout:
-                    self.network.set_submodule(name, CpuDropout(module.p))
+            faster: dict[type, type] = {nn.Dropout: CpuDropout}
+            if PREFER_ONEDNN and dtype == torch.float32:
+                faster[nn.Linear] = OneDnnLinear
+            for module in self.network.modules():
+                module.__class__ = faster.get(type(module), type(module))
 
     def forward(self, batch: Batch) -> Tensor:
         """The cross-entropy, summed over the batch's targets."""

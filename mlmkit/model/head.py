@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlmkit.model.batch import IGNORED
+from mlmkit.model.linear import product
 
 # Tensor cores run at a fraction of their speed on a vocabulary of 30,522 or 50,265.
 _ALIGNMENT = 64
@@ -28,7 +29,7 @@ class FusedHead(nn.Module):
         """The logits, a few rows at a time."""
         weight, bias = self.operands()
         for rows in hidden.to(self.dtype).split(self.rows_at_once):
-            yield F.linear(rows, weight, bias)[:, : len(self.decoder.weight)]
+            yield product(rows, weight, bias)[:, : len(self.decoder.weight)]
 
     @property
     def rows_at_once(self) -> int:
@@ -68,18 +69,16 @@ class _ProjectedLoss(torch.autograd.Function):
     ) -> Tensor:
         matrix, offset = head.operands()
         size = len(weight)
-        loss = weight.new_zeros(())
-        hidden_slopes, weight_slope, bias_slope = [], torch.zeros_like(weight), weight.new_zeros(size)
+        loss, bias_slope = weight.new_zeros(()), weight.new_zeros(size)
+        hidden_slopes, weight_slope = [], None
         chunks = hidden.to(head.dtype).split(head.rows_at_once), labels.split(head.rows_at_once)
         for rows, row_labels in zip(*chunks, strict=True):
-            rows_loss, slope = head.loss_and_slope(F.linear(rows, matrix, offset), row_labels)
+            rows_loss, slope = head.loss_and_slope(product(rows, matrix, offset), row_labels)
             loss += rows_loss
-            hidden_slopes.append(slope @ matrix)
+            hidden_slopes.append(product(slope, matrix.T))
             bias_slope += slope.sum(0, dtype=torch.float32)[:size]
-            if slope.dtype == weight.dtype:
-                weight_slope.addmm_(slope.T, rows)
-            else:
-                weight_slope += (slope.T @ rows)[:size]
+            part = product(slope.T, rows.T)[:size]
+            weight_slope = part.float() if weight_slope is None else weight_slope.add_(part)
         ctx.slopes = torch.cat(hidden_slopes).float(), weight_slope, None if bias is None else bias_slope
         return loss
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import yaml
-
 from mlmkit.recipe.schema import Recipe
+from mlmkit.recipe.syntax import write_yaml
 
 
 def plain(recipe: Recipe, **options: Any) -> dict[str, Any]:
@@ -25,7 +24,7 @@ def flatten(recipe: Recipe) -> dict[str, Any]:
 
 
 def to_yaml(recipe: Recipe) -> str:
-    return yaml.safe_dump(plain(recipe, exclude_none=True), sort_keys=False, allow_unicode=True)
+    return write_yaml(plain(recipe, exclude_none=True))
 
 
 def json_schema() -> dict[str, Any]:

@@ -65,6 +65,12 @@ ONLY = {
     **dict.fromkeys(("save_only_model", "ignore_data_skip", "use_cpu"), ("false",)),
 }
 
+# Flags of the first two kinds that need no value.
+SWITCHES = """
+    gradient_checkpointing torch_compile load_best_model_at_end line_by_line fp16 bf16 do_train do_eval
+    overwrite_output_dir resume_from_checkpoint
+""".split()  # noqa: SIM905
+
 SPELLINGS = {
     "evaluation_strategy": "eval_strategy",
     "per_gpu_train_batch_size": "per_device_train_batch_size",
@@ -129,18 +135,21 @@ def split_flags(arguments: list[str]) -> tuple[Flags, list[str]]:
             hint = "".join(f" Did you mean --{near}?" for near in difflib.get_close_matches(name, known, 1, 0.85))
             raise MlmkitError(f"--{name} is not supported, and leaving it out could change the result.{hint}")
         elif not equals:
-            values = []
-            while (
-                rest
-                and not rest[0].startswith("--")
-                and ("=" not in rest[0] or (name == "config_overrides" and not values))
-            ):
-                values.append(rest.pop(0))
-                if name != "report_to":
-                    break
-            value = " ".join(values) or "true"
+            value = _take_value(SPELLINGS.get(name, name), rest)
         flags[SPELLINGS.get(name, name)] = value
     return flags, others
+
+
+def _take_value(name: str, rest: list[str]) -> str:
+    values = []
+    if name in (*KEYS, *COMBINED) and name not in SWITCHES:
+        if not rest or rest[0].startswith("--"):
+            raise MlmkitError(f"--{name} needs a value")
+        values.append(rest.pop(0))
+    # An optional value, or one more tracker, unless it is a `key=value` override.
+    while rest and not rest[0].startswith("--") and "=" not in rest[0] and (not values or name == "report_to"):
+        values.append(rest.pop(0))
+    return " ".join(values) or "true"
 
 
 def translate(given: Flags, script_defaults: bool) -> Translation:

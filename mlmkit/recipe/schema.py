@@ -3,10 +3,10 @@
 import codecs
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 RECIPE_VERSION = 1
 MAX_LENGTH = 65_535
@@ -68,10 +68,25 @@ Strings = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=l
 Duration = Annotated[Positive, BeforeValidator(_seconds, json_schema_input_type=float | str)]
 
 
+def value_types(annotation: Any) -> set[Any]:
+    """The types inside an annotation's unions, lists and constraints."""
+    if get_origin(annotation) is Literal:
+        return {type(value) for value in get_args(annotation)}
+    inner = get_args(annotation)[: 1 if get_origin(annotation) is Annotated else None]
+    return {found for argument in inner for found in value_types(argument)} or {annotation}
+
+
 class Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
         extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_as_number(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if isinstance(value, bool) and value_types(cls.model_fields[str(info.field_name)].annotation) & {int, float}:
+            raise ValueError("input should be a number")
+        return value
 
     def _at_most_one(self, *keys: str) -> None:
         given = [key for key in keys if getattr(self, key) is not None]
@@ -80,11 +95,11 @@ class Section(pydantic.BaseModel):
 
 
 class Model(Section):
-    pretrained: str | None = None
+    pretrained: PathText | None = None
     """A hub name or a folder to continue from."""
     type: str | None = None
     """A transformers masked-LM type to start from scratch, such as `bert` or `modernbert`."""
-    config_from: str | None = None
+    config_from: PathText | None = None
     """From scratch: a hub name, a folder or a `config.json` whose architecture to take."""
     config: dict[str, Any] = {}
     """Values for the transformers config, such as `hidden_size`."""
@@ -135,7 +150,7 @@ class TokenizerExtension(Section):
 
 
 class Tokenizer(Section):
-    pretrained: str | None = None
+    pretrained: PathText | None = None
     """A hub name, a folder or a vocabulary file. Default: the model's."""
     train: TokenizerTraining | None = None
     """Train a tokenizer on `data.train`."""

@@ -42,13 +42,17 @@ class Feed:
     ranks: int = 1
 
     def step(self, data: Sequences, plan: Plan, seed: int, number: int) -> Step:
+        examples, tokens = self.examples(data, plan, seed, number)
+        groups = self.layout.split(examples, self.micro_batch_tokens) or [[self._idle(data)]]
+        targets = sum(len(example.targets) for example in examples)
+        return Step(number, [self.layout(group) for group in groups], targets, tokens)
+
+    def examples(self, data: Sequences, plan: Plan, seed: int, number: int) -> tuple[list[Example], int]:
+        """This rank's share of a step, and the tokens of the whole step."""
         indices = data.draw(plan.sequences_before(number - 1), plan.sequences_before(number), seed)
         lengths = data.lengths(indices)
         progress = (number - 1) / max(1, plan.steps - 1)
-        examples = self._share(data, indices, lengths, (1, seed, number), progress=progress)
-        groups = self.layout.split(examples, self.micro_batch_tokens) or [[self._idle(data, indices)]]
-        targets = sum(len(example.targets) for example in examples)
-        return Step(number, [self.layout(group) for group in groups], targets, int(lengths.sum()))
+        return self._share(data, indices, lengths, (1, seed, number), progress=progress), int(lengths.sum())
 
     def evaluation(self, data: Sequences, rate: float) -> Iterator[list[Example]]:
         """This rank's micro-batches of `data`, with masks that are the same in every run."""
@@ -81,10 +85,10 @@ class Feed:
         return examples
 
     @staticmethod
-    def _idle(data: Sequences, indices: NDArray) -> Example:
+    def _idle(data: Sequences) -> Example:
         """A sequence with no targets, for a rank that has no share but must join the others' reduction."""
         nothing = np.zeros(0, np.int64)
-        return Example(data.read(indices[:1]).ids, nothing, nothing, nothing.astype(bool))
+        return Example(data.read(data.draw(0, 1, 0)).ids, nothing, nothing, nothing.astype(bool))
 
 
 def made_ahead(make: Callable[[int], T], numbers: Iterable[int]) -> Iterator[T]:

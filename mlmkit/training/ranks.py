@@ -27,7 +27,7 @@ class Ranks:
             # Without `cpu`, accelerate takes each of torchrun's CPU processes for the only one.
             cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available(),
             dynamo_backend="no",
-            log_with=list(trackers),
+            log_with=list(trackers) or None,
             project_dir=tracker_folder,
             # Ranks take different numbers of micro-batches, so a forward pass must not be a collective.
             kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, gradient_as_bucket_view=True)],

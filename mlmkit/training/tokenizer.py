@@ -15,8 +15,6 @@ from mlmkit.vocab import extend_tokenizer, load_tokenizer, save_tokenizer, train
 
 log = logging.getLogger(__name__)
 
-_EXTENSION_SAMPLE = 50_000_000
-
 
 def recipe_tokenizer(recipe: Recipe) -> PreTrainedTokenizerBase:
     """Load, extend or train it."""
@@ -25,7 +23,9 @@ def recipe_tokenizer(recipe: Recipe) -> PreTrainedTokenizerBase:
         return _trained(recipe, settings.train)
     tokenizer = load_tokenizer(str(settings.pretrained or recipe.model.pretrained))
     if settings.extend:
-        return extend_tokenizer(tokenizer, sample_texts(recipe.data.train, _EXTENSION_SAMPLE), settings.extend)
+        return extend_tokenizer(
+            tokenizer, sample_texts(recipe.data.train, settings.extend.sample_characters), settings.extend
+        )
     return tokenizer
 
 

@@ -142,5 +142,15 @@ def test_micro_batches_hold_each_example_once_within_the_budget(path, small_toke
     groups = layout.split(examples, 200)
     assert sorted(id(example) for group in groups for example in group) == sorted(map(id, examples))
     sizes = [layout(group).inputs["input_ids"].numel() for group in groups]
-    assert max(sizes) <= 200
+    assert max(sizes) <= 200  # Which is a multiple of what sizes are rounded up to.
     assert sum(sizes) <= 1.15 * sum(len(example.input_ids) for example in examples)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("onednn", [False, True])
+def test_both_matrix_libraries_give_the_stock_result(onednn, small_tokenizer, monkeypatch):
+    for module in ("linear", "forward"):
+        monkeypatch.setattr(f"mlmkit.model.{module}.PREFER_ONEDNN", onednn)
+    model = tiny_model("bert", small_tokenizer)
+    lm = MaskedLM(model, Path.PACKED, torch.float32, small_tokenizer.pad_token_id)
+    assert error_against_stock(lm, model, small_tokenizer) < 1e-4

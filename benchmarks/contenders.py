@@ -1,0 +1,98 @@
+"""transformers' Trainer set up from an mlmkit recipe, so that both get one model, corpus and batch size."""
+
+import multiprocessing
+import os
+import resource
+import sys
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+os.environ.setdefault("TQDM_DISABLE", "1")
+
+import numpy as np
+import torch
+import transformers
+from transformers import DataCollatorForLanguageModeling, PrinterCallback, Trainer, TrainingArguments
+
+from mlmkit.corpus import prepare
+from mlmkit.model.build import new_model
+from mlmkit.training import recipe_tokenizer
+
+GPU = torch.cuda.is_available()
+
+
+def in_new_process(function, *arguments):
+    """So that no contender inherits another's memory, allocator settings or compiled code."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_bytes():
+    if GPU:
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def ingredients(recipe):
+    """The tokenizer, the corpus, and the model as transformers initialises it."""
+    tokenizer = recipe_tokenizer(recipe)
+    torch.manual_seed(recipe.seed)
+    model = new_model(recipe.model, tokenizer, recipe.data.max_length)
+    return tokenizer, prepare(recipe.data, tokenizer, recipe.masking.unit), model
+
+
+def examples(data, indices):
+    """Rows with offsets that leave a gap between words, which is how transformers' collator finds them."""
+    rows = data.read(indices)
+    begins = np.arange(len(rows.ids)) + np.cumsum(rows.starts)
+    offsets = np.stack([begins, begins + 1], 1)
+    return [
+        {"input_ids": rows.ids[start:end].tolist(), "offset_mapping": offsets[start:end].tolist()}
+        for start, end in zip(rows.bounds, rows.bounds[1:], strict=False)
+    ]
+
+
+class PaddedPerBatch:
+    """transformers' whole-word collator, behind the padding that it cannot do itself."""
+
+    def __init__(self, tokenizer, rate):
+        self.pad_id = tokenizer.pad_token_id
+        with warnings.catch_warnings(action="ignore"):
+            self.collate = DataCollatorForLanguageModeling(tokenizer, whole_word_mask=True, mlm_probability=rate)
+
+    def __call__(self, rows):
+        width = max(len(row["input_ids"]) for row in rows)
+        return self.collate([self._padded(row, width - len(row["input_ids"])) for row in rows])
+
+    def _padded(self, row, spare):
+        length = len(row["input_ids"])
+        return {
+            "input_ids": row["input_ids"] + [self.pad_id] * spare,
+            "offset_mapping": row["offset_mapping"] + [[0, 0]] * spare,
+            "attention_mask": [1] * length + [0] * spare,
+            "special_tokens_mask": [1] + [0] * (length - 2) + [1] * (spare + 1),
+        }
+
+
+def make_trainer(recipe, model, rows, collator, callback, **arguments):
+    transformers.logging.set_verbosity_error()
+    optimizer = recipe.optimizer
+    settings = TrainingArguments(
+        recipe.output_dir,
+        per_device_train_batch_size=recipe.training.batch_size,
+        learning_rate=optimizer.lr or 5e-4,
+        adam_beta2=optimizer.betas[1],
+        adam_epsilon=optimizer.eps,
+        weight_decay=optimizer.weight_decay,
+        seed=recipe.seed,
+        bf16=GPU,
+        dataloader_num_workers=4 if GPU else 0,
+        dataloader_pin_memory=GPU,
+        remove_unused_columns=False,
+        save_strategy="no",
+        disable_tqdm=True,
+        **arguments,
+    )
+    trainer = Trainer(model, settings, collator, rows, callbacks=[callback])
+    trainer.remove_callback(PrinterCallback)
+    return trainer

@@ -1,0 +1,42 @@
+"""fp32 matrix products for AMD processors with AVX-512.
+
+torch sends these to MKL, which runs them at half the speed of oneDNN, a library that torch also ships.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+PREFER_ONEDNN = (
+    torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and bool(torch.cpu.get_capabilities().get("sse4a"))  # Only AMD has this extension.
+)
+
+
+def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, outside autograd."""
+    if PREFER_ONEDNN and rows.is_cpu and rows.dtype == torch.float32:
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return F.linear(rows, weight, bias)
+
+
+class OneDnnLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return _Linear.apply(input, self.weight, self.bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        return product(input, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight = ctx.saved_tensors
+        rows, slope_rows = input.flatten(0, -2), slope.flatten(0, -2)
+        bias_slope = slope_rows.sum(0) if ctx.needs_input_grad[2] else None
+        return product(slope, weight.T), product(slope_rows.T, rows.T), bias_slope

@@ -1,0 +1,172 @@
+import errno
+import json
+import shutil
+import signal
+
+import pytest
+
+from mlmkit import MlmkitError, load_recipe, train
+from mlmkit.training import checkpoints, loop
+from tests.runs import At, curve, metrics, same_weights, snapshot, stop_at
+
+
+def stopped(recipe, step):
+    assert train(recipe, observer=stop_at(step, recipe)).items() >= {"step": step, "finished": False}.items()
+    return recipe
+
+
+@pytest.mark.parametrize("change", ["seed=0", "optimizer.name=muon", "training.batch_ramp=8", "model.type=modernbert"])
+def test_a_stopped_run_resumes_bit_for_bit(change, tiny):
+    whole, broken = tiny("whole", change), tiny("broken", change)
+    train(whole)
+    train(stopped(stopped(broken, 3), 7))
+    assert same_weights(whole.output_dir, broken.output_dir)
+    assert metrics(whole.output_dir) == metrics(broken.output_dir)
+    assert not same_weights(whole.output_dir, whole.output_dir / "checkpoints/step-00000008")
+
+
+def test_ctrl_c_saves_and_then_interrupts(tiny):
+    recipe = tiny()
+    with pytest.raises(KeyboardInterrupt):
+        train(recipe, observer=At(5, lambda: signal.raise_signal(signal.SIGINT)))
+    assert (recipe.output_dir / "checkpoints/step-00000005/model.safetensors").is_file()
+
+
+def test_a_finished_run_says_so_and_changes_nothing(tiny, caplog):
+    recipe = tiny()
+    results = train(recipe)
+    shutil.rmtree(recipe.output_dir / "checkpoints")
+    before = snapshot(recipe.output_dir)
+    with caplog.at_level("INFO"):
+        assert train(recipe) == train(recipe.output_dir / "recipe.yaml") == results
+    with pytest.raises(MlmkitError, match="no checkpoint to go on from"):
+        train(tiny("run", "training.steps=20"))
+    assert "already finished" in caplog.text and snapshot(recipe.output_dir) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("optimizer.lr=1e-3", "optimizer.lr was 0.002, and is now 0.001"),
+        ("masking.spans.geometric=0.2", "masking.spans.geometric was None"),
+        ("model.config.num_hidden_layers=1", "num_hidden_layers was 2"),
+        ("data.max_length=32", "data.max_length was 48"),
+        ("training.steps=8", "can grow but not shrink"),
+    ],
+)
+def test_a_different_recipe_is_refused_with_the_difference(change, message, tiny):
+    folder = stopped(tiny(), 5).output_dir
+    before = snapshot(folder / "checkpoints")
+    with pytest.raises(MlmkitError, match=message):
+        train(tiny("run", change))
+    assert snapshot(folder / "checkpoints") == before
+
+
+def test_a_moved_corpus_resumes_and_a_changed_one_does_not(tiny, prose, tmp_path):
+    stopped(tiny(), 5)
+    moved = tmp_path / "moved.txt"
+    moved.write_text(prose.read_text().replace("object", "thing", 1))
+    with pytest.raises(MlmkitError, match="other text"):
+        train(tiny("run", f"data.train={moved}"))
+    moved.write_text(prose.read_text())
+    assert train(tiny("run", f"data.train={moved}", "training.micro_batch_tokens=100"))["finished"]
+
+
+def test_a_trained_tokenizer_survives_the_loss_of_the_cache(tiny, tmp_path):
+    recipe = stopped(
+        tiny("run", "tokenizer.train={kind: wordpiece, vocab_size: 500}", f"data.cache_dir={tmp_path}/cache"), 5
+    )
+    first = (recipe.output_dir / "checkpoints/step-00000005/tokenizer.json").read_text()
+    shutil.rmtree(tmp_path / "cache")
+    train(recipe)
+    assert json.loads((recipe.output_dir / "tokenizer.json").read_text()) == json.loads(first)
+
+
+def test_a_longer_run_keeps_its_warm_up_and_replans_the_decay(tiny):
+    common = "optimizer.warmup=0.25", "training.log_every=1"
+    train(tiny("run", *common))
+    longer = tiny("run", *common, "training.steps=23")
+    assert train(longer)["step"] == train(longer)["step"] == 23
+    assert load_recipe(longer.output_dir / "recipe.yaml").optimizer.warmup == 3
+    assert curve(longer.output_dir, "lr")[12:] == pytest.approx([2e-3 * left / 20 for left in range(11, 0, -1)])
+
+
+def test_a_duration_is_timed_once_and_leaves_no_trace_in_the_weights(tiny):
+    timed = stopped(tiny("timed", "training.duration=1s"), 1)
+    steps = load_recipe(timed.output_dir / "recipe.yaml").training.steps
+    assert train(timed)["step"] == steps
+    counted = tiny("counted", f"training.steps={steps}")
+    train(counted)
+    assert same_weights(timed.output_dir, counted.output_dir)
+
+
+@pytest.mark.parametrize(
+    "file", ["model.safetensors", "training/optimizer.safetensors", "training/state.json", "config.json"]
+)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(file, tiny, caplog):
+    whole, broken = tiny("whole"), stopped(tiny("broken"), 8)
+    train(whole)
+    damaged = broken.output_dir / "checkpoints/step-00000008" / file
+    content = bytearray(damaged.read_bytes())
+    content[-2] ^= 0x55
+    damaged.unlink() if file == "config.json" else damaged.write_bytes(content)
+    train(broken)
+    assert f"step-00000008 is damaged: {file}" in caplog.text
+    assert same_weights(whole.output_dir, broken.output_dir)
+    assert metrics(whole.output_dir) == metrics(broken.output_dir)
+
+
+def test_a_later_format_is_refused_and_kept(tiny):
+    state = stopped(tiny(), 5).output_dir / "checkpoints/step-00000005/training/state.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | {"format": 2}))
+    with pytest.raises(MlmkitError, match="needs a newer mlmkit"):
+        train(tiny())
+    assert state.exists()
+
+
+def test_a_full_disk_loses_no_checkpoint(tiny, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    recipe = tiny("run", "training.keep_checkpoints=1")
+    with pytest.raises(MlmkitError, match=r"No space left on device.*goes on from step 4"):
+        train(recipe, observer=At(5, lambda: monkeypatch.setattr(checkpoints, "save_file", full)))
+    assert [path.name for path in (recipe.output_dir / "checkpoints").iterdir()] == ["step-00000004"]
+    monkeypatch.undo()
+    assert train(recipe)["finished"]
+
+
+def test_the_clock_forces_a_save(tiny, monkeypatch):
+    recipe = tiny("run", "training.save_every=0", "training.keep_checkpoints=9")
+    train(recipe, observer=At(10, lambda: monkeypatch.setattr(loop, "SAVE_SECONDS", 0)))
+    assert checkpoints.Checkpoints(recipe.output_dir / "checkpoints").steps() == [10, 11, 12]
+
+
+@pytest.mark.parametrize(("name", "overwrite"), [("notes.txt", False), ("config.json", True), ("run.json", True)])
+def test_somebody_elses_folder_is_not_touched(name, overwrite, tiny):
+    folder = tiny().output_dir
+    folder.mkdir()
+    (folder / name).write_text("{}")
+    before = snapshot(folder)
+    with pytest.raises(MlmkitError, match="choose another output_dir"):
+        train(tiny(), overwrite=overwrite)
+    assert snapshot(folder) == before
+
+
+def test_overwriting_resumes_the_same_run_and_otherwise_removes_only_its_files(tiny, caplog):
+    folder = stopped(tiny(), 5).output_dir
+    (folder / "notes.txt").write_text("mine")
+    with caplog.at_level("INFO"):
+        train(tiny(), overwrite=True)
+    assert "Resuming at step 5" in caplog.text
+    train(tiny("run", "training.steps=2", "seed=1"), overwrite=True)
+    assert checkpoints.Checkpoints(folder / "checkpoints").steps() == [2] and len(curve(folder)) == 1
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_two_runs_cannot_share_a_folder(tiny):
+    def second_run():
+        with pytest.raises(MlmkitError, match="another run is writing"):
+            train(tiny())
+
+    assert train(tiny(), observer=At(5, second_run))["finished"]

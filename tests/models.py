@@ -1,8 +1,8 @@
 """Tiny models of each architecture, and the stock forward pass to hold them against."""
 
-import numpy as np
 import torch
 
+from mlmkit.model import Example
 from mlmkit.model.build import new_model
 from mlmkit.model.probe import random_examples
 from mlmkit.recipe.schema import Model
@@ -24,8 +24,7 @@ def tiny_model(kind, tokenizer, **changes):
 
 def some_examples(tokenizer, lengths=LENGTHS):
     examples = random_examples(tokenizer, lengths)
-    nothing = np.zeros(0, np.int64)
-    examples[-2] = examples[-2]._replace(targets=nothing, labels=nothing, word_starts=nothing.astype(bool))
+    examples[-2] = Example.without_targets(examples[-2].input_ids)
     return examples
 
 

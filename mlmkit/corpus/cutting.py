@@ -7,8 +7,8 @@ import numpy as np
 
 from mlmkit.corpus.encoding import OPENS_DOCUMENT, OPENS_FILE, DocumentEncoder, content_key
 from mlmkit.corpus.shard import Block
-from mlmkit.corpus.spans import bounds_of, positions
 from mlmkit.recipe.schema import Data
+from mlmkit.words.rows import ranges, row_bounds
 
 
 class Cut(NamedTuple):
@@ -24,7 +24,7 @@ class Cut(NamedTuple):
         return Cut(self.positions[wanted], self.lengths[wanted], self.ids[tokens], self.starts[tokens])
 
     def keys(self) -> np.ndarray:
-        rows = np.split(self.ids, bounds_of(self.lengths)[1:])[:-1]
+        rows = np.split(self.ids, row_bounds(self.lengths)[1:])[:-1]
         return np.array([content_key(row.tobytes()) for row in rows], np.uint32)
 
 
@@ -55,8 +55,8 @@ class Stream:
         wanted = wanted & (sizes > 0)
         if not wanted.any():
             return self._take(np.empty(0, np.int64), np.empty(0, np.int64), 0)
-        offsets = len(self._ids) + bounds_of(sizes[wanted])[:-1]
-        self._note_runs(block, bounds_of(sizes)[:-1][wanted], sizes[wanted], offsets)
+        offsets = len(self._ids) + row_bounds(sizes[wanted])[:-1]
+        self._note_runs(block, row_bounds(sizes)[:-1][wanted], sizes[wanted], offsets)
         opens = offsets[np.diff(units[wanted], prepend=self._last_unit) != 0]
         self._last_unit = units[wanted][-1]
 
@@ -94,7 +94,7 @@ class Stream:
             begins = begins + (self._ids[begins] == self._separator)
             ends = ends - (self._ids[ends - 1] == self._separator)
             begins, ends = begins[begins < ends], ends[begins < ends]
-        tokens = positions(begins, ends - begins)
+        tokens = ranges(begins, ends - begins)
         cut = Cut(self._position + begins, ends - begins, self._ids[tokens], self._starts[tokens])
         self._position += int(consumed)
         self._ids, self._starts = self._ids[consumed:], self._starts[consumed:]

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlmkit.corpus.spans import bounds_of, positions
 from mlmkit.errors import MlmkitError
 from mlmkit.sources import CONTEXT, Document
 from mlmkit.vocab import TextEncoder
 from mlmkit.words import Unit, WordBoundaryDetector, vocabulary_size
+from mlmkit.words.rows import ranges, row_bounds
 
 # One row for each document, or piece of a long one.
 ROW = np.dtype([("key", "<u4"), ("tokens", "<u4"), ("flags", "u1")])
@@ -61,14 +61,14 @@ class DocumentEncoder:
         lengths = np.diff(bounds)
         if any(piece.before or piece.after for piece in documents):
             first, lengths = self._without_context(documents, bounds)
-            own = positions(first, lengths)
+            own = ranges(first, lengths)
             ids, starts = ids[own], starts[own]
 
         opens = np.array([not piece.before for piece in documents])
         closes = np.array([not piece.after for piece in documents])
         blank = opens & closes & (lengths == 0)
         if self.separator is not None:
-            ends = bounds_of(lengths)[1:][closes & ~blank]
+            ends = row_bounds(lengths)[1:][closes & ~blank]
             ids, starts = np.insert(ids, ends, self.separator), np.insert(starts, ends, True)
             lengths = lengths + (closes & ~blank)
 

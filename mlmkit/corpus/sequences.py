@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mlmkit.corpus.order import mixed, shuffled
-from mlmkit.corpus.spans import bounds_of, positions
 from mlmkit.corpus.store import Store
+from mlmkit.words.rows import ranges, row_bounds
 
 
 class Rows(NamedTuple):
@@ -61,10 +61,10 @@ class Sequences:
 
     def read(self, indices: ArrayLike) -> Rows:
         places, lengths = self._locate(indices)
-        bounds = bounds_of(lengths + self._special)
+        bounds = row_bounds(lengths + self._special)
         ids, starts = np.empty(bounds[-1], np.int64), np.ones(bounds[-1], bool)
         first = bounds[:-1] + len(self._prefix)
-        text = positions(first, lengths)
+        text = ranges(first, lengths)
         ids[text], starts[text] = self._store.read(places, lengths)
         starts[first] = True  # even in the middle of a word that is longer than a sequence
         ids[bounds[:-1, None] + np.arange(len(self._prefix))] = self._prefix

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlmkit.corpus.cache import Entry, read_array
 from mlmkit.corpus.encoding import ROW, Encoded
-from mlmkit.corpus.spans import bounds_of
+from mlmkit.words.rows import row_bounds
 
 IDS, STARTS, ROWS = "ids.bin", "starts.bin", "documents.bin"
 
@@ -55,7 +55,7 @@ def read_blocks(shards: Iterable[Entry], max_tokens: int | None) -> Iterator[Blo
         count, row, offset = shard.manifest()["rows"], 0, 0
         while row < count:
             rows = read_array(shard.files / ROWS, ROW, row, min(row + _BLOCK_ROWS, count))
-            rows = rows[: np.searchsorted(bounds_of(rows["tokens"]), min(_BLOCK_TOKENS, left))]
+            rows = rows[: np.searchsorted(row_bounds(rows["tokens"]), min(_BLOCK_TOKENS, left))]
             yield Block(shard.files, offset, rows)
             tokens = int(rows["tokens"].sum())
             row, offset, left = row + len(rows), offset + tokens, left - tokens

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlmkit.corpus.cache import read_ranges
 from mlmkit.corpus.shard import IDS, STARTS
-from mlmkit.corpus.spans import bounds_of, positions
+from mlmkit.words.rows import ranges, row_bounds
 
 # A sequence is its position in the stream, above 16 bits of length.
 ENTRY = np.dtype("<i8")
@@ -44,15 +44,15 @@ class Store:
         bits = np.unpackbits(self._gather(STARTS, shards, first_bytes, last_bytes)).view(bool)
 
         restore = np.argsort(order)
-        in_ids = bounds_of(ends - begins)[:-1][restore]
-        in_bits = (8 * bounds_of(last_bytes - first_bytes)[:-1] + begins % 8)[restore]
-        return ids[positions(in_ids, sizes)], bits[positions(in_bits, sizes)]
+        in_ids = row_bounds(ends - begins)[:-1][restore]
+        in_bits = (8 * row_bounds(last_bytes - first_bytes)[:-1] + begins % 8)[restore]
+        return ids[ranges(in_ids, sizes)], bits[ranges(in_bits, sizes)]
 
     def _spans(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The shard, offset and size of each stretch, divided where it crosses from one run to the next."""
         first = np.searchsorted(self._run_starts, starts, side="right") - 1
         counts = np.searchsorted(self._run_starts, stops) - first
-        runs = positions(first, counts)
+        runs = ranges(first, counts)
         starts = np.maximum(np.repeat(starts, counts), self._run_starts[runs])
         stops = np.minimum(np.repeat(stops, counts), self._run_stops[runs])
         return (
@@ -64,7 +64,7 @@ class Store:
     def _gather(self, name: str, shards: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """Byte ranges, sorted by shard, from the file of that name in each."""
         numbers, counts = np.unique(shards, return_counts=True)
-        bounds, lows, highs = bounds_of(counts).tolist(), starts.tolist(), stops.tolist()
+        bounds, lows, highs = row_bounds(counts).tolist(), starts.tolist(), stops.tolist()
         parts = [
             read_ranges(f"{self._shards[number]}/{name}", lows[first:last], highs[first:last])
             for number, first, last in zip(numbers.tolist(), bounds, bounds[1:], strict=False)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlmkit.errors import MlmkitError
-from mlmkit.words.rows import Bools, Ints, flatten, offsets
+from mlmkit.words.rows import Bools, Ints, flatten, row_bounds
 
 
 class Examples:
@@ -23,7 +23,7 @@ class Examples:
             raise MlmkitError("the collator was given no examples")
         self.fields = dict.fromkeys(chain.from_iterable(self.rows))
         self.ids, self.lengths = flatten(self.column("input_ids"), "input_ids")
-        self.bounds = offsets(self.lengths)
+        self.bounds = row_bounds(self.lengths)
 
     def column(self, field: str) -> list[Any]:
         try:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mlmkit.recipe.schema import Spans
-from mlmkit.words.rows import Ints, offsets, ranges
+from mlmkit.words.rows import Ints, ranges, row_bounds
 
 
 def uniform(limit: int, count: int, rng: np.random.Generator) -> Ints:
@@ -22,7 +22,7 @@ def quotas(sizes: Ints, rate: float, rng: np.random.Generator) -> Ints:
 def scattered(sizes: Ints, counts: Ints, rng: np.random.Generator) -> Ints:
     """The places of `counts[i]` of the `sizes[i]` items of each row, all subsets being equally likely."""
     # One sort shuffles every row: a key is the row, then random bits, then the item that it names.
-    bounds = offsets(sizes)
+    bounds = row_bounds(sizes)
     total = int(bounds[-1])
     item_bits, row_shift = total.bit_length(), 63 - len(sizes).bit_length()
     keys = uniform(1 << (row_shift - item_bits), total, rng) << item_bits
@@ -49,19 +49,19 @@ def in_spans(sizes: Ints, counts: Ints, shares: np.ndarray, rng: np.random.Gener
     spans = scattered(item_counts, span_counts, rng)
     widths = np.ones(item_counts.sum(), np.int64)
     widths[spans] = lengths + gaps.repeat(span_counts)
-    hidden = ranges(offsets(widths)[spans], lengths)
+    hidden = ranges(row_bounds(widths)[spans], lengths)
 
     # Words near a row's ends lie in fewer spans. Turning the row like a ring evens that out.
-    first, size = offsets(sizes)[:-1].repeat(counts), sizes.repeat(counts)
+    first, size = row_bounds(sizes)[:-1].repeat(counts), sizes.repeat(counts)
     turn = rng.integers(np.maximum(sizes, 1)).repeat(counts)
     return first + np.remainder(hidden - first + turn, size)
 
 
 def _span_lengths(counts: Ints, shares: np.ndarray, rng: np.random.Generator) -> tuple[Ints, Ints]:
     """Lengths that add up to each row's count, the last being cut to fit; and how many each row has."""
-    bounds = offsets(counts)
+    bounds = row_bounds(counts)
     drawn = rng.choice(len(shares), bounds[-1], p=shares) + 1  # A row needs at most one span a word.
-    ends = offsets(drawn)
+    ends = row_bounds(drawn)
     room = (counts + ends[bounds[:-1]]).repeat(counts) - ends[:-1]
     used = room > 0
-    return np.minimum(drawn, room)[used], np.diff(offsets(used)[bounds])
+    return np.minimum(drawn, room)[used], np.diff(row_bounds(used)[bounds])

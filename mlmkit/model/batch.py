@@ -15,12 +15,16 @@ IGNORED = -100
 class Example(NamedTuple):
     """One masked sequence."""
 
-    input_ids: NDArray[np.int64]
+    input_ids: NDArray[np.integer]
     targets: NDArray[np.int64]
     """The positions to predict, ascending."""
     labels: NDArray[np.int64]
     word_starts: NDArray[np.bool_]
     """For each target, whether it starts a word."""
+
+    @classmethod
+    def without_targets(cls, input_ids: NDArray[np.integer]) -> "Example":
+        return cls(input_ids, np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, bool))
 
 
 class Spans(NamedTuple):

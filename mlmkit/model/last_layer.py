@@ -31,6 +31,10 @@ def _modernbert(layer: Any, hidden: Tensor, *, targets: Tensor, **arguments: Any
 
 
 LAST_LAYERS: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "camembert", "electra"), _bert),
+    "bert": _bert,
+    "camembert": _bert,
+    "electra": _bert,
+    "roberta": _bert,
+    "xlm-roberta": _bert,
     "modernbert": _modernbert,
 }

@@ -1,6 +1,7 @@
 """How many tokens a device can take at a time."""
 
 import ctypes
+import os
 import platform
 
 import torch
@@ -56,8 +57,12 @@ def _saved_bytes(lm: MaskedLM, tokenizer: PreTrainedTokenizerBase, lengths: list
     return total
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each large tensor to the kernel, which then has to zero it again next step."""
+def tune_cpu_memory() -> None:
+    """Process-wide settings for training on the CPU. Call it before the first forward pass."""
+    # oneDNN and torch's wrapper each cache kernels for 1,024 shapes, which takes a gigabyte when shapes vary.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
+    # Otherwise glibc returns each large tensor to the kernel, which has to zero it again in the next step.
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         for option in (trim_threshold, mmap_threshold):

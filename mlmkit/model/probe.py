@@ -55,7 +55,7 @@ def choose_path(
     # One sequence outgrows a sliding window, so that a wrong window shows.
     longest = min(max_length, 24 + (getattr(model.config, "sliding_window", None) or 0))
     examples = random_examples(tokenizer, [longest, min(longest, 11), min(longest, 5)])
-    examples[2] = Example(examples[2].input_ids, *(array[:0] for array in examples[2][1:]))
+    examples[2] = Example.without_targets(examples[2].input_ids)
     weights = list(model.requires_grad_().parameters())
     try:
         exact = _run(wrap(Path.PLAIN, torch.float32), examples, weights)

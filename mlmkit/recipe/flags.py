@@ -193,6 +193,8 @@ def _data(flags: Flags, keys: dict[str, Any]) -> None:
             raise MlmkitError(f"--{side}_ref_file needs --{side}_file")
     if "dataset_name" in flags:
         keys["data.train"] = {"dataset": flags["dataset_name"], "subset": flags.get("dataset_config_name")}
+    if "masking.rate" in keys:
+        keys["masking.eval_rate"] = keys["masking.rate"]
     if "line_by_line" in flags:
         keys["data.join"] = not (_on(flags, "line_by_line") or "train_ref_file" in flags)
     if "validation_split_percentage" in flags:

@@ -348,9 +348,9 @@ class Training(Section):
     log_every: Count = 10
     """Steps between lines of `metrics.jsonl`."""
     eval_every: Cadence = 200
-    """Steps between evaluations, besides those before the first and after the last step; 0 for none at all."""
+    """Steps between evaluations, or `epoch`. There is also one at each end of the run, unless this is 0."""
     save_every: Cadence = 200
-    """Steps between checkpoints; 0 leaves only those every 30 minutes and at the end."""
+    """Steps between checkpoints, or `epoch`. 0 leaves only those every 30 minutes and at the end."""
     keep_checkpoints: Annotated[int, Field(ge=1)] = 2
     """How many checkpoints to keep."""
     keep_best: bool = False

@@ -43,7 +43,9 @@ class Feed:
 
     def step(self, data: Sequences, plan: Plan, seed: int, number: int) -> Step:
         examples, tokens = self.examples(data, plan, seed, number)
-        groups = self.layout.split(examples, self.micro_batch_tokens) or [[self._idle(data)]]
+        # A rank with no share still needs a backward pass, to join the others' reduction.
+        examples = examples or [Example.without_targets(data.read([0]).ids)]
+        groups = self.layout.split(examples, self.micro_batch_tokens)
         targets = sum(len(example.targets) for example in examples)
         return Step(number, [self.layout(group) for group in groups], targets, tokens)
 
@@ -83,12 +85,6 @@ class Feed:
                 targets = is_target[span].nonzero()[0]
                 examples.append(Example(inputs[span], targets, rows.ids[span][targets], rows.starts[span][targets]))
         return examples
-
-    @staticmethod
-    def _idle(data: Sequences) -> Example:
-        """A sequence with no targets, for a rank that has no share but must join the others' reduction."""
-        nothing = np.zeros(0, np.int64)
-        return Example(data.read(data.draw(0, 1, 0)).ids, nothing, nothing, nothing.astype(bool))
 
 
 def made_ahead(make: Callable[[int], T], numbers: Iterable[int]) -> Iterator[T]:

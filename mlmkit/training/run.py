@@ -112,7 +112,7 @@ def _planned(setup: Setup, past: Past | None) -> tuple[Updater, Origin, Progress
 
     setup.recipe = recipe = with_defaults(asked, data, setup.ranks.count)
     plan = None if recipe.training.duration else plan_run(recipe, data)
-    compile_if_it_pays(setup, plan and plan.steps)
+    compile_if_it_pays(setup, plan.steps if plan else None)
     updater = Updater(setup.model, setup.lm, asked.optimizer, setup.ranks, asked.seed)
     plan = plan or plan_run(recipe, data, time_trial(setup, updater))
     setup.recipe = resolved(recipe, plan)

@@ -13,7 +13,7 @@ from mlmkit.masking import Masker
 from mlmkit.model import MaskedLM, choose_path
 from mlmkit.model.build import load_model, new_model, start_at_frequencies
 from mlmkit.model.fit import fit_tokenizer, require_positions
-from mlmkit.model.memory import fitting_tokens, keep_freed_memory
+from mlmkit.model.memory import fitting_tokens, tune_cpu_memory
 from mlmkit.recipe import Recipe
 from mlmkit.training.feed import Feed
 from mlmkit.training.observer import Observer
@@ -47,6 +47,8 @@ class Setup:
 
 def set_up(recipe: Recipe, ranks: Ranks, observer: Observer, saved: Path | None = None) -> Setup:
     """`saved` is the folder of an earlier launch's model and tokenizer, which replace the recipe's."""
+    if ranks.device.type == "cpu":
+        tune_cpu_memory()
     tokenizer = ranks.from_main(lambda: load_tokenizer(saved) if saved else recipe_tokenizer(recipe))
     masker = Masker(tokenizer, recipe.masking)
     torch.manual_seed(recipe.seed)
@@ -75,8 +77,6 @@ def set_up(recipe: Recipe, ranks: Ranks, observer: Observer, saved: Path | None 
     micro_batch_tokens = recipe.training.micro_batch_tokens or fitting_tokens(lm, tokenizer, max_length, checkpointed)
     if checkpointed:
         lm.checkpoint_layers()
-    if ranks.device.type == "cpu":
-        keep_freed_memory()
     feed = Feed(masker, lm.layout, micro_batch_tokens, ranks.index, ranks.count)
     return Setup(recipe, ranks, tokenizer, corpus, model, lm, feed)
 

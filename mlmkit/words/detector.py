@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from mlmkit.errors import MlmkitError
-from mlmkit.words.rows import Bools, Ints, check_rows, flatten, forced_starts, offsets
+from mlmkit.words.rows import Bools, Ints, check_rows, flatten, forced_starts, row_bounds
 from mlmkit.words.rules import MarkerRule, WordRule
 from mlmkit.words.segmenters import Segmenter
 from mlmkit.words.spelling import check_spaces_survive, pads_ideographs, spell_vocabulary
@@ -82,9 +82,9 @@ class WordBoundaryDetector:
         else:
             is_batch = np.ndim(input_ids) > 1
         ids, lengths = flatten(input_ids if is_batch else [input_ids], "input_ids")
-        bounds = offsets(lengths)
+        bounds = row_bounds(lengths)
         starts, special = self.word_starts(ids, bounds), self._special.take(ids)
-        count = offsets(starts & ~special)
+        count = row_bounds(starts & ~special)
         words = np.where(special, -1, count[1:] - 1 - count[bounds[:-1]].repeat(lengths))
 
         if isinstance(input_ids, list | tuple):

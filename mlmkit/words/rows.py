@@ -18,7 +18,7 @@ Ints = NDArray[np.integer]
 Bools = NDArray[np.bool_]
 
 
-def offsets(lengths: Ints | Bools | Sequence[int]) -> Ints:
+def row_bounds(lengths: Ints | Bools | Sequence[int]) -> Ints:
     """The bounds of rows with these lengths."""
     bounds = np.zeros(len(lengths) + 1, np.int64)
     bounds[1:] = lengths
@@ -27,7 +27,7 @@ def offsets(lengths: Ints | Bools | Sequence[int]) -> Ints:
 
 def ranges(begins: Ints, lengths: Ints) -> Ints:
     """`arange(begin, begin + length)` for each pair, laid end to end."""
-    bounds = offsets(lengths)
+    bounds = row_bounds(lengths)
     return (begins - bounds[:-1]).repeat(lengths) + np.arange(bounds[-1])
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mlmkit.words.characters import LINE_BREAK, MARK, SPACE, continues, decode, word_openings
-from mlmkit.words.rows import Bools, Ints, offsets, ranges
+from mlmkit.words.rows import Bools, Ints, ranges, row_bounds
 from mlmkit.words.segmenters import Segmenter
 
 
@@ -45,7 +45,7 @@ class WordRule:
         # A line break before each piece keeps parts of characters from meeting.
         self._bytes = np.frombuffer(b"\n".join([b"", *pieces]), np.uint8)
         self._lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
-        self._begins = offsets(self._lengths + 1)[:-1] + 1
+        self._begins = row_bounds(self._lengths + 1)[:-1] + 1
         _, kinds, widths = decode(self._bytes.tobytes())
         kinds = kinds.repeat(widths)
         first, last = kinds[self._begins], kinds[self._begins + self._lengths - 1]
@@ -82,11 +82,11 @@ class WordRule:
         # A passage's first token brings along the line break that is stored before it.
         outer = ~inner
         lengths += outer
-        begins = offsets(lengths)[:-1]
+        begins = row_bounds(lengths)[:-1]
         text = self._bytes.take(ranges(self._begins.take(ids) - outer, lengths))
 
         codes, kinds, widths = decode(text.tobytes())
         opens = np.zeros(len(text), bool)  # By byte, so never inside a character.
-        opens[offsets(widths)[:-1]] = word_openings(codes, kinds, self._segmenter, self._padded_ideographs)
+        opens[row_bounds(widths)[:-1]] = word_openings(codes, kinds, self._segmenter, self._padded_ideographs)
         highest = _highest(kinds.repeat(widths), begins, separators=begins[outer])
         return (opens.take(begins[1:]) & ~_bound_by_whitespace(highest[:-1], highest[1:]))[inner[1:]]

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models
 from mlmkit import MlmkitError
 from mlmkit.masking import Masker
 from mlmkit.recipe.schema import Masking
-from mlmkit.words.rows import offsets
+from mlmkit.words.rows import row_bounds
 from tests.words.families import BUILDERS, family, wrap
 
 SPANS = [None, {"geometric": 0.2}, {"weights": [4, 3, 2, 1]}]
@@ -18,7 +18,7 @@ WORD = 2000  # An ordinary token of BERT's.
 def mask(word_lengths, rows, *, seed=0, progress=0.0, override=None, **settings):
     """Masks `rows` copies of one row; gives the inputs and targets as (rows, tokens), and the word starts."""
     starts = np.zeros(sum(word_lengths), bool)
-    starts[offsets(word_lengths)[:-1]] = True
+    starts[row_bounds(word_lengths)[:-1]] = True
     inputs, targets = Masker(family("bert"), Masking(**settings)).mask(
         np.full(rows * len(starts), WORD),
         np.tile(starts, rows),

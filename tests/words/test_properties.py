@@ -8,7 +8,7 @@ import regex
 from icu4py.breakers import WordBreaker
 
 from mlmkit.words import WordBoundaryDetector
-from mlmkit.words.rows import flatten, offsets
+from mlmkit.words.rows import flatten, row_bounds
 from mlmkit.words.spelling import spell_vocabulary
 from mlmkit.words.vocabulary import special_ids
 from tests.words.families import BUILDERS, LOSSLESS, family, random_texts
@@ -82,7 +82,7 @@ def test_the_detector_follows_the_definition(name):
         texts = [IDEOGRAPH.sub("", text) for text in texts]
     rows = [[i for i in tokenizer.encode(text) if i not in special] for text in texts]
     ids, lengths = flatten(rows, "ids")
-    bounds = offsets(lengths)
+    bounds = row_bounds(lengths)
     starts = WordBoundaryDetector(tokenizer, segmenter=in_threes).word_starts(ids, bounds)
     for text, row, (begin, end) in zip(texts, rows, pairwise(bounds), strict=True):
         assert starts[begin:end].tolist() == plain_starts([pieces[i] for i in row]), ascii(text)
@@ -102,7 +102,7 @@ def test_any_ids_in_any_rows_give_the_words_of_each_row_alone(name):
     """Random ids are mostly not UTF-8, and there are enough of them for several blocks."""
     tokenizer = family(name)
     rng = np.random.default_rng(3)
-    bounds = offsets([0, *rng.integers(0, 40, 300), 70_000, 0, *rng.integers(0, 40, 300), 0])
+    bounds = row_bounds([0, *rng.integers(0, 40, 300), 70_000, 0, *rng.integers(0, 40, 300), 0])
     ids = rng.integers(len(tokenizer), size=bounds[-1])
     ids[::2] %= 400  # Where the single bytes are.
     detector = WordBoundaryDetector(tokenizer)

@@ -67,7 +67,8 @@ def gpu_cases():
     return {
         "bert-full": Case(bert | full, 64, 10, 40, ("Trainer", "compiled")),
         "bert-natural": Case(bert, 256, 10, 30),
-        "roberta-full": Case(roberta | full, 64, 10, 40),
+        "roberta-full": Case(roberta | full, 64, 10, 40, ("Trainer", "compiled")),
+        "roberta-natural": Case(roberta, 256, 10, 30),
         "modernbert-1024": Case(modern | full | {"data.max_length": 1024}, 32, 10, 40),
     }
 

@@ -41,6 +41,9 @@ if $out_of_time; then
     [ -d "$output_dir" ] && touch "$output_dir/STOP"
     sleep 1
   done
+  if grep --quiet --no-messages '"finished": true' "$output_dir/run.json"; then
+    exit 0
+  fi
   exec scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

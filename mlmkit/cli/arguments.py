@@ -32,12 +32,16 @@ def read_recipe(arguments: list[str] | None) -> tuple["Recipe", bool]:
 
     flags, others = split_flags(arguments or [])
     name = others.pop(0) if others and ("=" not in others[0] or Path(others[0]).is_file()) else None
-    old = translate(flags, script_defaults=name is None and bool(flags))
+    is_old_command = name is None and bool(flags.keys() & {"train_file", "dataset_name"})
+    old = translate(flags, script_defaults=is_old_command)
+    if is_old_command:
+        lines = "joined into full sequences (no --line_by_line)" if old.overrides["data.join"] else "kept apart"
+        log.info("Flags that were left out have run_mlm.py's defaults. Lines are %s.", lines)
     if old.no_effect:
         log.info("These flags make no difference here: %s", " ".join(f"--{flag}" for flag in old.no_effect))
     overrides = dict(map(parse_override, others))
     if name is None and not {"data", "data.train", "model.pretrained"} & {*overrides, *old.overrides}:
-        if flags:
+        if flags.keys() & {"model_type", "config_name", "do_train"}:
             raise MlmkitError("give --train_file or --dataset_name")
         log.info("No recipe and no data were given, so this is the bundled quickstart.")
         name = "quickstart"

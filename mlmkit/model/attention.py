@@ -94,7 +94,7 @@ def _groups(queries: Spans, keys: Spans, heads: int) -> Iterator[tuple[int, int,
 
 
 def _dense_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, dropout: float) -> Tensor:
-    if not dropout or not q.is_cpu:
+    if not dropout:
         return F.scaled_dot_product_attention(q, k, v, visible, dropout_p=dropout, scale=scale)
     # The fused CPU kernel has no dropout, and torch's fallback is three times slower than this.
     scores = (q * scale) @ k.mT

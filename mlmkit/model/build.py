@@ -25,7 +25,7 @@ from mlmkit.recipe.schema import Model
 from mlmkit.words import vocabulary_size
 
 # Read by a config's constructor, but not kept as an attribute.
-_SHORTHANDS = {"modernbert": {"global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"}}
+_SHORTHANDS = {"modernbert": {"global_attn_every_n_layers"}}
 
 
 def load_model(name: str | Path, changes: dict[str, Any] | None = None, new_head: bool = False) -> PreTrainedModel:
@@ -125,7 +125,7 @@ def _make_config(kind: str, stored: dict[str, Any], changes: dict[str, Any]) -> 
         # transformers would keep the stray key and train the default architecture without a word.
         raise MlmkitError(f"model.config.{key}: {kind} has no such setting{_hint(key, known)}")
     values = stored | {defaults.attribute_map.get(key, key): value for key, value in changes.items()}
-    if "num_hidden_layers" in changes and "layer_types" not in changes:
+    if changes.keys() & {"num_hidden_layers", "global_attn_every_n_layers"} and "layer_types" not in changes:
         values.pop("layer_types", None)
     # Attention can be named as a repository of code to run, and mlmkit chooses its own anyway.
     values = {key: value for key, value in values.items() if "attn_implementation" not in key}

@@ -1,8 +1,7 @@
 """The loss of a stock transformers model, computed with as little work as the model allows."""
 
 import copy
-import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from functools import partial
 from types import MethodType
@@ -17,10 +16,12 @@ from transformers import PreTrainedModel
 from mlmkit.model.attention import FLASH, GROUPED
 from mlmkit.model.batch import IGNORED, Batch, Layout
 from mlmkit.model.dropout import CpuDropout
-from mlmkit.model.head import FusedHead
+from mlmkit.model.head import FusedHead, loss_and_slope
 from mlmkit.model.last_layer import LAST_LAYERS
 from mlmkit.model.linear import PREFER_ONEDNN, OneDnnLinear
 from mlmkit.model.structure import final_projection, first_position, layers
+
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 class Path(Enum):
@@ -47,9 +48,12 @@ class MaskedLM(nn.Module):
         self.network = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
         self.head: FusedHead | None = None
         self._targets = torch.empty(0)
-        if path is Path.PLAIN:
-            return
+        if path is not Path.PLAIN:
+            self._rewire(model)
+        self._plain_layers = [layer.forward for layer in layers(self.network)]
 
+    def _rewire(self, model: PreTrainedModel) -> None:
+        on_gpu, packed, dtype = self.device.type == "cuda", self.layout.packed, self.dtype
         if name := final_projection(model):
             self.head = FusedHead(self.network.get_submodule(name), dtype)
             self.network.set_submodule(name, nn.Identity())
@@ -87,27 +91,21 @@ class MaskedLM(nn.Module):
             done += len(logits)
         return torch.cat(losses), torch.cat(guesses)
 
-    def checkpoint_layers(self) -> None:
-        """Keep only each layer's input, and compute the rest again in the backward pass."""
-        for layer in layers(self.network):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    def wrap_layers(self, checkpointed: bool, compiler: Compiler | None = None) -> None:
+        """Set how the layers run, replacing any earlier setting.
 
-    def compile_layers(self, **options: Any) -> None:
-        """Compile for any number of tokens.
-
-        Layer by layer, because identical layers share one graph, which takes seconds and not minutes to
-        build, and because gradients then reach DDP as each layer finishes.
+        Args:
+            checkpointed: Keep only each layer's input, and compute the rest again in the backward pass.
+            compiler: Applied layer by layer. Identical layers then share one graph, which takes seconds and not
+                minutes to build, and gradients reach DDP as each layer finishes.
         """
-        for layer in layers(self.network):
-            layer.compile(dynamic=True, **options)
+        compiler = compiler or (lambda function: function)
+        for layer, plain in zip(layers(self.network), self._plain_layers, strict=True):
+            # In this order, because `checkpoint` hides whatever it calls from a compiler around it.
+            forward = compiler(plain)
+            layer.forward = partial(checkpoint, forward, use_reentrant=False) if checkpointed else forward
         if self.head:
-            self.head.loss_and_slope = torch.compile(self.head.loss_and_slope, dynamic=True, **options)
-
-    def uncompile(self) -> None:
-        for layer in layers(self.network):
-            layer._compiled_call_impl = None
-        if self.head:
-            self.head.loss_and_slope = inspect.unwrap(self.head.loss_and_slope)
+            self.head.loss_and_slope = compiler(loss_and_slope)
 
     def _outputs(self, batch: Batch) -> Tensor:
         """One row for each target: what the fused head takes, or logits if there is none."""

@@ -19,11 +19,12 @@ class FusedHead(nn.Module):
         super().__init__()
         self.decoder = decoder
         self.dtype = dtype
-        self.loss_and_slope: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = _loss_and_slope
+        self.loss_and_slope: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = loss_and_slope
 
     def forward(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """The cross-entropy of (targets, width) states, summed over the labels that are not `IGNORED`."""
-        return _ProjectedLoss.apply(hidden, self.decoder.weight, self.decoder.bias, labels, self)
+        with torch.autocast(hidden.device.type, enabled=False):  # The launcher's precision may not be ours.
+            return _ProjectedLoss.apply(hidden, self.decoder.weight, self.decoder.bias, labels, self)
 
     def logits(self, hidden: Tensor) -> Iterator[Tensor]:
         """The logits, a few rows at a time."""
@@ -34,7 +35,7 @@ class FusedHead(nn.Module):
     @property
     def rows_at_once(self) -> int:
         weight = self.decoder.weight
-        return max(256, (2**28 if weight.is_cuda else 2**23) // len(weight) // _ALIGNMENT * _ALIGNMENT)
+        return max(256, (2**27 if weight.is_cuda else 2**23) // len(weight) // _ALIGNMENT * _ALIGNMENT)
 
     def operands(self) -> tuple[Tensor, Tensor]:
         """The weight and bias in the working precision. Rows added for alignment get no probability."""
@@ -47,7 +48,7 @@ class FusedHead(nn.Module):
         return F.pad(weight.to(self.dtype), (0, 0, 0, spare)), F.pad(bias.to(self.dtype), (0, spare), value=-torch.inf)
 
 
-def _loss_and_slope(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def loss_and_slope(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The summed cross-entropy, and its gradient by the logits: softmax − one-hot."""
     log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
     loss = F.nll_loss(log_probabilities, labels, ignore_index=IGNORED, reduction="sum")

@@ -15,12 +15,13 @@ from mlmkit.model.structure import layers
 # Beyond these, larger micro-batches are no faster.
 _MOST_TOKENS = {"cuda": 65_536, "cpu": 4096}
 _LEAST_CPU_BYTES = 2**28
+_HEAD_BYTES = 2**30
 
 
 def fitting_tokens(
     lm: MaskedLM, tokenizer: PreTrainedTokenizerBase, max_length: int, checkpointed: bool = False
 ) -> int:
-    """The micro-batch size, from what autograd keeps for each token. Call it before compiling or checkpointing."""
+    """The micro-batch size, from what autograd keeps for each token. Call it before `wrap_layers`."""
     length = min(max_length, 512)
     # The difference leaves out what a batch of any size keeps, such as half-precision copies of the weights.
     one, two = (_saved_bytes(lm, tokenizer, [length] * count) for count in (1, 2))
@@ -35,11 +36,11 @@ def fitting_tokens(
     if lm.device.type == "cuda":
         torch.cuda.empty_cache()
         # Gradients, two moments, DDP's buckets and half-precision weights; the margin is for the backward pass.
-        budget = 0.6 * (torch.cuda.mem_get_info(lm.device)[0] - 5 * weight_bytes)
+        budget = 0.6 * (torch.cuda.mem_get_info(lm.device)[0] - 5 * weight_bytes - _HEAD_BYTES)
     else:
         # Not from the free memory, which varies: a resumed run must add its gradients up in the same order.
         budget = max(_LEAST_CPU_BYTES, 6 * weight_bytes)
-    most = _MOST_TOKENS.get(lm.device.type, _MOST_TOKENS["cpu"])
+    most = _MOST_TOKENS[lm.device.type]
     return max(1, int(min(most, budget / per_token)) // max_length) * max_length
 
 

@@ -1,6 +1,7 @@
 """The flags of transformers' `run_mlm.py` and `run_mlm_wwm.py`, as recipe keys."""
 
 import difflib
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,12 +87,14 @@ SPELLINGS = {
 SCRIPT_DEFAULTS = {
     "seed": "42",
     "learning_rate": "5e-5",
+    "adam_beta1": "0.9",
     "adam_beta2": "0.999",
     "adam_epsilon": "1e-8",
     "weight_decay": "0",
     "warmup_steps": "0",
     "num_train_epochs": "3",
     "per_device_train_batch_size": "8",
+    "gradient_accumulation_steps": "1",
     "logging_steps": "500",
     "save_steps": "500",
     "save_total_limit": "1000000",
@@ -184,9 +187,9 @@ def _model(flags: Flags, keys: dict[str, Any]) -> None:
 def _data(flags: Flags, keys: dict[str, Any]) -> None:
     for side in ("train", "validation"):
         if f"{side}_file" in flags:
+            keys["data.document"] = "line"
             keys[f"data.{side}"] = {
                 "path": flags[f"{side}_file"],
-                "document": "line",
                 "word_refs": flags.get(f"{side}_ref_file"),
             }
         elif f"{side}_ref_file" in flags:
@@ -202,8 +205,8 @@ def _data(flags: Flags, keys: dict[str, Any]) -> None:
 
 
 def _optimizer(flags: Flags, keys: dict[str, Any]) -> None:
-    if flags.keys() & {"adam_beta1", "adam_beta2"}:
-        keys["optimizer.betas"] = [_number(flags, "adam_beta1", 0.9), _number(flags, "adam_beta2", 0.999)]
+    if betas := _pair(flags, "adam_beta1", "adam_beta2"):
+        keys["optimizer.betas"] = betas
     if schedule := flags.get("lr_scheduler_type"):
         if schedule not in _SCHEDULES:
             raise MlmkitError(f"--lr_scheduler_type {schedule} is not supported; use one of {', '.join(_SCHEDULES)}")
@@ -213,9 +216,8 @@ def _optimizer(flags: Flags, keys: dict[str, Any]) -> None:
 
 
 def _training(flags: Flags, keys: dict[str, Any]) -> None:
-    if flags.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
-        batch = _number(flags, "per_device_train_batch_size", 8) * _number(flags, "gradient_accumulation_steps", 1)
-        keys["training.batch_size_per_rank"] = batch
+    if factors := _pair(flags, "per_device_train_batch_size", "gradient_accumulation_steps"):
+        keys["training.batch_size_per_rank"] = math.prod(factors)
     if (steps := _number(flags, "max_steps", -1)) > 0:
         keys |= {"training.steps": steps, "training.epochs": None}
     for precision in ("fp16", "bf16"):
@@ -229,6 +231,14 @@ def _training(flags: Flags, keys: dict[str, Any]) -> None:
         keys["training.save_every"] = _cadence(flags, "save_strategy", _number(flags, "save_steps", 500), 0)
     if "report_to" in flags:
         keys["report.trackers"] = [name for name in flags["report_to"].replace(",", " ").split() if name != "none"]
+
+
+def _pair(flags: Flags, *names: str) -> list[float]:
+    """Two flags that make one key: both, or neither."""
+    given = [_number(flags, name, 0) for name in names if name in flags]
+    if len(given) == 1:
+        raise MlmkitError(f"beside a recipe, give --{names[0]} and --{names[1]} together")
+    return given
 
 
 def _cadence(flags: Flags, name: str, steps: float, never: int) -> float | str:

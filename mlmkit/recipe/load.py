@@ -89,7 +89,7 @@ def _merge(base: Values, changes: Values, *, replace_alternatives: bool = True, 
     merged = dict(base)
     if replace_alternatives:
         for chosen, dropped in ALTERNATIVES.get(at, {}).items():
-            if changes.get(chosen) is not None:
+            if changes.get(chosen) is not None and base.get(chosen) is None:
                 merged = {key: value for key, value in merged.items() if key not in dropped}
     for key, value in changes.items():
         if isinstance(value, dict) and isinstance(merged.get(key), dict):

@@ -4,9 +4,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from mlmkit.corpus import Sequences
@@ -87,9 +89,11 @@ class Feed:
         return examples
 
 
-def made_ahead(make: Callable[[int], T], numbers: Iterable[int]) -> Iterator[T]:
+def made_ahead(make: Callable[[int], T], numbers: Iterable[int], device: torch.device) -> Iterator[T]:
     """`map(make, numbers)`, computed on a thread while the caller works."""
-    with ThreadPoolExecutor(1, "mlmkit-feed") as pool:
+    # A new thread starts on GPU 0, and pinning memory there would take some of that GPU's.
+    on_start = partial(torch.cuda.set_device, torch.cuda.current_device()) if device.type == "cuda" else None
+    with ThreadPoolExecutor(1, "mlmkit-feed", on_start) as pool:
         queue: deque[Future[T]] = deque()
         for number in numbers:
             queue.append(pool.submit(make, number))

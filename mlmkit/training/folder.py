@@ -1,7 +1,7 @@
 """`output_dir`: whose it is, and what a run writes there."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,9 @@ METRICS = "metrics.jsonl"
 REPORT = "report.html"
 CARD = "README.md"
 CHECKPOINTS = "checkpoints"
-TRACKERS = "logs"
+TRACKERS = "trackers"
 _LOCK = ".lock"
-_OURS = (RECIPE, METRICS, REPORT, CARD, CHECKPOINTS, TRACKERS)
+_OURS = (RECIPE, METRICS, REPORT, CARD, TRACKERS)
 _MODEL_FILES = (
     "config.json",
     "*.safetensors*",
@@ -66,9 +66,11 @@ class RunFolder:
 
     def require_free(self, shared: bool) -> None:
         """Refuse a folder that is not a run's and holds anything, or if `shared`, anything that a run writes."""
-        patterns = (*_OURS, *_MODEL_FILES) if shared else ("*",)
+        patterns = (*_OURS, CHECKPOINTS, *_MODEL_FILES) if shared else ("*",)
         names = (path.name for pattern in patterns for path in self.path.glob(pattern))
-        if found := sorted(name for name in names if name != _LOCK and not name.startswith(atomic.PARTIAL)):
+        if found := sorted(
+            name for name in names if name not in (_LOCK, STOP_FILE) and not name.startswith(atomic.PARTIAL)
+        ):
             raise MlmkitError(
                 f"{self.path} holds files that mlmkit did not write, such as {found[0]}; choose another output_dir"
             )
@@ -94,13 +96,18 @@ class RunFolder:
             (self.path / STOP_FILE).unlink(missing_ok=True)
             yield
 
-    def clear(self, record: Record) -> None:
-        """Remove what the recorded run wrote, and nothing else."""
-        self.write(record.model_copy(update={"results": None}))
+    def clear(self, record: Record, needed: Iterable[str | None]) -> None:
+        """Remove what the recorded run wrote, checkpoints aside, unless the new run's `needed` inputs are in it."""
         # Through the listing, so that a name in the record cannot point outside the folder.
-        for path in list(self.path.iterdir()):
-            if path.name in (*_OURS, *record.exported):
-                atomic.remove(path)
+        written = [path for path in self.path.resolve().iterdir() if path.name in (*_OURS, *record.exported)]
+        for name in filter(None, needed):
+            path = Path(name).expanduser().resolve()
+            in_checkpoints = path.is_relative_to(self.path.resolve() / CHECKPOINTS)
+            if in_checkpoints or path in written or (record.exported and path == self.path.resolve()):
+                raise MlmkitError(f"replacing the run in {self.path} would delete {name}; choose another output_dir")
+        self.write(record.model_copy(update={"results": None}))
+        for path in written:
+            atomic.remove(path)
 
     def export(self, files: list[Path]) -> None:
         for file in files:

@@ -50,7 +50,7 @@ class Loop:
             self._evaluate()
 
         make_step = partial(setup.feed.step, setup.corpus.train, plan, setup.recipe.seed)
-        for step in made_ahead(make_step, range(progress.step + 1, plan.steps + 1)):
+        for step in made_ahead(make_step, range(progress.step + 1, plan.steps + 1), setup.ranks.device):
             if settings.patience and progress.evaluations_since_best >= settings.patience:
                 log.info("Ending early: %d evaluations brought no lower loss.", settings.patience)
                 break

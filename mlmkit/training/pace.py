@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlmkit.errors import first_line
+from mlmkit.model import evaluating
+from mlmkit.model.compiling import layer_compiler
 from mlmkit.model.probe import random_examples
 from mlmkit.training.plan import Plan, plan_of
 from mlmkit.training.setup import Setup
@@ -23,24 +25,28 @@ _MOST_TRIAL_SECONDS = 30
 
 def compile_if_it_pays(setup: Setup, steps: int | None) -> None:
     """`steps` is how many remain, or None for a run of a given duration."""
-    training, data = setup.recipe.training, setup.corpus.train
-    if training.compile == "auto":
-        tokens = (steps or 0) * (training.batch_size or 0) * data.tokens / len(data) / setup.ranks.count
-        long = (
-            tokens * setup.model.num_parameters() > _WORK_TO_COMPILE or (training.duration or 0) > _SECONDS_TO_COMPILE
-        )
-        if not (long and setup.ranks.device.type == "cuda" and setup.lm.layout.packed):
-            return
-    elif not training.compile:
+    training, data, lm = setup.recipe.training, setup.corpus.train, setup.lm
+    step_tokens = (training.batch_size or 0) * data.tokens // len(data) // setup.ranks.count
+    work = (steps or 0) * step_tokens * setup.model.num_parameters()
+    long = work > _WORK_TO_COMPILE or (training.duration or 0) > _SECONDS_TO_COMPILE
+    pays = long and lm.device.type == "cuda" and lm.layout.packed
+    if not (pays if training.compile == "auto" else training.compile):
         return
-    lm, length = setup.lm, setup.recipe.data.max_length
+
     log.info("Compiling the model.")
-    lm.compile_layers()
+    lm.wrap_layers(training.activation_checkpointing, layer_compiler())
+    # Kernels are tuned to the first batch that they see, so it has the size of a real one.
+    length = setup.recipe.data.max_length
+    count = max(2, min(step_tokens, setup.feed.micro_batch_tokens) // length)
+    batch = lm.layout(random_examples(setup.tokenizer, [length] * (count - 1) + [length // 2])).to(lm.device)
     try:
-        lm.train()(lm.layout(random_examples(setup.tokenizer, [length, length, length // 2])).to(lm.device)).backward()
+        lm.train()(batch).backward()
+        if training.eval_every:
+            with evaluating(lm):
+                lm.predict(batch)
     except Exception as error:  # Most often there is no C compiler. The run is the same without, only slower.
         log.warning("Going on without torch.compile, which failed: %s", first_line(error))
-        lm.uncompile()
+        lm.wrap_layers(training.activation_checkpointing)
     lm.zero_grad()
 
 

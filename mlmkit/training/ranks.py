@@ -25,7 +25,7 @@ class Ranks:
     def __init__(self, trackers: Sequence[str] = (), tracker_folder: Path | None = None) -> None:
         self.accelerator = Accelerator(
             # Without `cpu`, accelerate takes each of torchrun's CPU processes for the only one.
-            cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available(),
+            cpu=parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.cuda.is_available(),
             dynamo_backend="no",
             log_with=list(trackers) or None,
             project_dir=tracker_folder,

@@ -1,5 +1,6 @@
 """Whether a launch continues what its output folder holds."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from mlmkit.training.checkpoints import Checkpoint, Checkpoints
 from mlmkit.training.folder import CHECKPOINTS, RunFolder
 from mlmkit.training.plan import Plan, plan_run, resolved
 from mlmkit.training.state import Origin, Progress
+
+log = logging.getLogger(__name__)
 
 _LENGTH = tuple(f"training.{key}" for key in LENGTH_KEYS)
 
@@ -43,7 +46,8 @@ def find_past(folder: RunFolder, recipe: Recipe, overwrite: bool) -> Past | None
     if record is None:
         folder.require_free(shared=overwrite)
         return None
-    if overwrite and (record.results or _differences(recipe, record.origin)):
+    if overwrite and (reasons := ["it has finished"] if record.results else _differences(recipe, record.origin)):
+        log.info("The run in %s will be replaced: %s.", folder.path, "; ".join(reasons))
         return None
     checkpoint = None
     if not record.results or _length_changed(recipe, record.origin):

@@ -129,19 +129,19 @@ def _planned(setup: Setup, past: Past | None) -> tuple[Updater, Origin, Progress
 def _start(setup: Setup, folder: RunFolder, past: Past | None, observer: Observer) -> Loop:
     updater, origin, progress = _planned(setup, past)
     checkpoints = Checkpoints(folder.path / CHECKPOINTS)
-    ranks, plan = setup.ranks, origin.plan
+    recipe, ranks, plan = setup.recipe, setup.ranks, origin.plan
 
     def open_folder() -> None:
         earlier = folder.record()
         if earlier and not past:
-            folder.clear(earlier)
-        checkpoints.prune(keep=range(progress.step + 1))  # Any later ones are damaged.
+            folder.clear(earlier, [recipe.model.pretrained, recipe.model.config_from, recipe.tokenizer.pretrained])
+        checkpoints.prune(keep=range(progress.step + 1))  # Any later ones are damaged, or a replaced run's.
         exported = earlier.exported if earlier and past else []
         parameters = setup.model.num_parameters()
         folder.write(
             Record(origin=origin, corpus=asdict(setup.corpus.summary), parameters=parameters, exported=exported)
         )
-        atomic.write_text(folder.path / RECIPE, to_yaml(setup.recipe))
+        atomic.write_text(folder.path / RECIPE, to_yaml(recipe))
         log.info(
             "%s %s parameters for %s steps of %s sequences: %s.",
             f"Resuming at step {progress.step:,}:" if past else "Training",
@@ -150,13 +150,15 @@ def _start(setup: Setup, folder: RunFolder, past: Past | None, observer: Observe
         )
 
     ranks.from_main(open_folder)
+    if plan.warmup > plan.steps:
+        log.warning("The warm-up of %s steps outlasts the run, so the rate never reaches its peak.", f"{plan.warmup:,}")
     metrics = None
     if ranks.is_main:
         metrics = Metrics(
             folder.path / METRICS,
             progress.step,
             ranks.accelerator,
-            setup.recipe.report.name or folder.path.resolve().name,
+            recipe.report.name or folder.path.resolve().name,
         )
     return Loop(setup, updater, origin, progress, checkpoints, metrics, observer.stepped)
 

@@ -75,8 +75,7 @@ def set_up(recipe: Recipe, ranks: Ranks, observer: Observer, saved: Path | None 
 
     checkpointed = recipe.training.activation_checkpointing
     micro_batch_tokens = recipe.training.micro_batch_tokens or fitting_tokens(lm, tokenizer, max_length, checkpointed)
-    if checkpointed:
-        lm.checkpoint_layers()
+    lm.wrap_layers(checkpointed)
     feed = Feed(masker, lm.layout, micro_batch_tokens, ranks.index, ranks.count)
     return Setup(recipe, ranks, tokenizer, corpus, model, lm, feed)
 

@@ -8,6 +8,7 @@ from mlmkit import load_recipe, train
 from mlmkit.model import Path, choose_path
 from mlmkit.model.attention import flash_attention, grouped_attention
 from mlmkit.model.batch import Spans
+from mlmkit.model.compiling import layer_compiler
 from mlmkit.training.update import Updater
 from tests.models import PACKED, our_loss, some_examples, stock_loss, tiny_model, with_gradients
 from tests.runs import At, curve, stop_at
@@ -69,6 +70,18 @@ def test_an_update_never_waits_for_the_gpu(optimizer, tiny, monkeypatch):
 
     monkeypatch.setattr(Updater, "__call__", watched)
     assert train(tiny("run", f"optimizer.name={optimizer}"))["finished"]
+
+
+def test_a_base_sized_layer_does_not_recompile_for_any_batch(small_tokenizer):
+    torch.compiler.reset()
+    model = tiny_model("bert", small_tokenizer, hidden_size=768, num_attention_heads=12, initializer_range=0.02).cuda()
+    lm = choose_path(model, small_tokenizer, torch.bfloat16, 64).train()
+    lm.wrap_layers(False, layer_compiler(fullgraph=True))
+    graphs = []
+    for sequences in (200, 3, 40, 600):
+        our_loss(lm, some_examples(small_tokenizer, [61] * sequences)).backward()
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert len(set(graphs)) == 1
 
 
 def test_a_compiled_run_learns_and_does_not_recompile(tmp_path, caplog):

@@ -7,9 +7,10 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
-from mlmkit.model import MaskedLM, Path
+from mlmkit.model import MaskedLM, Path, layers
 from mlmkit.model.attention import FLASH, flash_attention
 from mlmkit.model.batch import Spans
+from mlmkit.model.compiling import layer_compiler
 from tests.models import PACKED, our_loss, some_examples, stock_loss, tiny_model, with_gradients
 
 
@@ -87,17 +88,17 @@ def test_the_kernel_gets_the_models_dropout(small_tokenizer, kernel_calls):
     assert kernel_calls == [0.25, 0.25, 0, 0]
 
 
-@pytest.mark.parametrize("kind", ["roberta", "modernbert"])
-def test_it_compiles_without_breaks_and_never_again(kind, small_tokenizer, kernel_calls):
+@pytest.mark.parametrize(("kind", "checkpointed"), [("roberta", True), ("modernbert", False)])
+def test_it_compiles_without_breaks_and_never_again(kind, checkpointed, small_tokenizer, kernel_calls):
     torch.compiler.reset()
     lm = as_on_a_gpu(tiny_model(kind, small_tokenizer), small_tokenizer, torch.bfloat16).train()
     counter = CompileCounterWithBackend("aot_eager")
-    lm.compile_layers(backend=counter, fullgraph=True)
+    lm.wrap_layers(checkpointed, layer_compiler(backend=counter, fullgraph=True))
     our_loss(lm, some_examples(small_tokenizer)).backward()
     graphs = counter.frame_count
     for lengths in ([64] * 8, [64, 3], [5] * 90, [33, 31, 30, 64, 7]):
         our_loss(lm, some_examples(small_tokenizer, lengths)).backward()
-    assert 0 < graphs == counter.frame_count
+    assert counter.frame_count == graphs > len(layers(lm.network))  # No two of these layers share a graph.
 
 
 def test_the_kernel_call_traces_on_fake_cuda_tensors():

@@ -91,8 +91,7 @@ def test_activation_checkpointing_changes_no_gradient_even_with_dropout(kind, sm
     model, results = tiny_model(kind, small_tokenizer), []
     for checkpointed in (False, True):
         lm = choose_path(model, small_tokenizer, torch.float32, 64).train()
-        if checkpointed:
-            lm.checkpoint_layers()
+        lm.wrap_layers(checkpointed)
         torch.manual_seed(1)
         results.append(with_gradients(our_loss(lm, some_examples(small_tokenizer)), model))
     torch.testing.assert_close(*results)

@@ -45,6 +45,16 @@ def test_beside_a_recipe_only_the_given_flags_count():
     assert given == plain | {"optimizer.lr": 1e-3}
 
 
+def test_a_flag_beside_overrides_brings_no_script_defaults():
+    short = "model.pretrained=some/model data.train=t.txt"
+    assert keys(f"{short} --overwrite_output_dir") == keys(short)
+
+
+def test_half_of_a_pair_is_not_completed_behind_a_recipes_back():
+    with pytest.raises(MlmkitError, match="together"):
+        keys("quickstart --gradient_accumulation_steps 4")
+
+
 def test_flags_without_effect_are_listed(caplog):
     with caplog.at_level("INFO"):
         assert keys(START + "--overwrite_cache --optim adamw_torch --dataloader_num_workers 4") == keys(START)

@@ -54,6 +54,11 @@ def test_an_override_replaces_the_inherited_alternative(written):
         load_recipe(written(), ["training.steps=5", "training.tokens=5"])
 
 
+def test_another_pretrained_model_keeps_the_recipes_config(written):
+    recipe = load_recipe(written(), ["model.config.dropout=0"], ["model.pretrained=other"])
+    assert recipe.model.config == {"dropout": 0}
+
+
 def test_a_recipe_extends_a_file_beside_it_or_a_bundled_one(written):
     written()
     child = load_recipe(written("extends: recipe.yaml\noptimizer.warmup: 7\ntraining: {steps: 9}", "child.yaml"))

@@ -164,6 +164,22 @@ def test_overwriting_resumes_the_same_run_and_otherwise_removes_only_its_files(t
     assert (folder / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.parametrize("inside", [".", "checkpoints/step-00000008"])
+def test_overwriting_never_deletes_the_model_that_it_starts_from(inside, tiny):
+    train(tiny())
+    folder = tiny().output_dir
+    before = snapshot(folder / "checkpoints"), (folder / "model.safetensors").read_bytes()
+    with pytest.raises(MlmkitError, match="would delete"):
+        train(tiny("run", f"model.pretrained={folder / inside}"), overwrite=True)
+    assert (snapshot(folder / "checkpoints"), (folder / "model.safetensors").read_bytes()) == before
+
+
+def test_a_stale_stop_file_does_not_block_a_first_launch(tiny):
+    tiny().output_dir.mkdir()
+    (tiny().output_dir / "STOP").touch()
+    assert train(tiny())["finished"]
+
+
 def test_two_runs_cannot_share_a_folder(tiny):
     def second_run():
         with pytest.raises(MlmkitError, match="another run is writing"):

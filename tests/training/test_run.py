@@ -144,6 +144,16 @@ def test_types_that_cannot_be_packed_train_padded(kind, tiny):
     assert results["path"] == "padded" and math.isfinite(results["eval_loss"])
 
 
+def test_a_compiler_that_fails_leaves_the_run_as_it_was(tiny, monkeypatch, caplog):
+    def broken(function):
+        return lambda *_, **__: 1 / 0
+
+    monkeypatch.setattr("mlmkit.training.pace.layer_compiler", lambda: broken)
+    plain, compiled = tiny("plain"), tiny("compiled", "training.compile=true")
+    assert train(plain)["loss"] == train(compiled)["loss"]
+    assert "without torch.compile" in caplog.text
+
+
 def test_one_line_trains(tiny, tmp_path):
     (tmp_path / "line.txt").write_text("Only this line.")
     results = train(tiny("run", f"data.train={tmp_path / 'line.txt'}"))
@@ -193,7 +203,7 @@ def test_nothing_published_holds_text_or_paths_and_tensorboard_gets_the_curve(ti
     assert "xyzzy" not in caplog.text and not [path for path in files if b"xyzzy" in path.read_bytes()]
     for name in ("README.md", "report.html", "config.json", "tokenizer_config.json"):
         assert str(tmp_path.parent) not in (recipe.output_dir / name).read_text()
-    events = EventAccumulator(str(recipe.output_dir / "logs/run")).Reload()
+    events = EventAccumulator(str(recipe.output_dir / "trackers/run")).Reload()
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(curve(recipe.output_dir))
 
 

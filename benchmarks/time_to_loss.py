@@ -28,7 +28,7 @@ SIZE = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
 # A gated feed-forward has three matrices where BERT's has two.
 MODERNBERT = {"type": "modernbert", "config": SIZE | {"intermediate_size": 704}}
 BERT = {"type": "bert", "config": SIZE | {"intermediate_size": 1024}}
-SCALED_DOWN = {"model": MODERNBERT, "training.batch_tokens": 4096}
+SCALED_DOWN = {"model": MODERNBERT, "model.config.initializer_range": 0.05, "training.batch_tokens": 3072}
 WARMUP = 0.06
 EVALUATIONS = 8
 
@@ -93,8 +93,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3], help="for ModernBERT's Trainer")
-    parser.add_argument("--bert-rate", type=float, default=1e-3)
+    parser.add_argument("--rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3], help="for ModernBERT's Trainer")
+    parser.add_argument("--bert-rates", type=float, nargs="*", default=[1e-3])
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--plot")
     options = parser.parse_args()
@@ -108,7 +108,7 @@ def main():
         ("mlmkit, half the time", run_mlmkit, "fast", SCALED_DOWN | {"training.eval_every": 200}, 0.47),
         ("mlmkit, a quarter", run_mlmkit, "fast", SCALED_DOWN | {"training.eval_every": 100}, 0.235),
         *(peer(MODERNBERT, rate) for rate in options.rates),
-        peer(BERT, options.bert_rate),
+        *(peer(BERT, rate) for rate in options.bert_rates),
     ]
     print("| contender | parameters | seconds | held-out loss |\n| --- | ---: | ---: | ---: |")
     curves = {}

@@ -4,8 +4,8 @@
     python benchmarks/train_speed.py [CASE ...]                        on a GPU; needs no data and no network
 
 Both contenders take the same sequences in the same batches, with the same model and precision, each in a process
-of its own. The first steps are left out of the timing. "grouped" is the peer at its best: the same sequences,
-sorted by length before they are batched.
+of its own. The first steps are left out of the timing. "grouped" is the peer at its best: batches
+taken evenly from a large pool of sequences that is sorted by length.
 """
 
 import os
@@ -25,6 +25,7 @@ from mlmkit.training import loop
 from mlmkit.training.metrics import read_metrics
 
 SMALL = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 1024}
+POOL = 100
 # Dense bf16 rates from NVIDIA's data sheets.
 PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
 
@@ -49,12 +50,12 @@ def cpu_cases():
     xlm_r = {"model.type": "xlm-roberta", "tokenizer.pretrained": "FacebookAI/xlm-roberta-base"}
     both = ("Trainer", "grouped")
     return {
-        "small-full": Case(small | full, 8, 2, 10),
-        "small-natural": Case(small, 32, 2, 10, both),
-        "small-short": Case(small | comments, 128, 2, 10, both),
-        "small-xlm-r": Case(small | full | xlm_r, 4, 1, 4),
+        "small-full": Case(small | full, 8, 2, 8),
+        "small-natural": Case(small, 32, 1, 7, both),
+        "small-short": Case(small | comments, 128, 1, 7, both),
+        "small-xlm-r": Case(small | full | xlm_r, 4, 2, 3),
         "base-full": Case(base | full, 4, 1, 3),
-        "base-natural": Case(base, 8, 1, 8, both),
+        "base-natural": Case(base, 8, 1, 5, both),
     }
 
 
@@ -96,7 +97,9 @@ def time_trainer(recipe, case, variant):
     indices = data.draw(0, recipe.training.steps * case.batch_size, recipe.seed)
     timed = indices[case.warm_up * case.batch_size :]
     if variant == "grouped":
-        timed[:] = timed[np.argsort(data.lengths(timed))]
+        pool = data.draw(0, len(timed) * POOL, recipe.seed)
+        batches = pool[np.argsort(data.lengths(pool))].reshape(-1, case.batch_size)
+        timed[:] = batches[POOL // 2 :: POOL].ravel()
     clock = {}
 
     class Timer(TrainerCallback):

@@ -49,8 +49,11 @@ class FusedHead(nn.Module):
 
 
 def loss_and_slope(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed cross-entropy, and its gradient by the logits: softmax − one-hot."""
-    log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+    """The summed cross-entropy, and its gradient by the logits: softmax − one-hot. May overwrite `logits`."""
+    if torch.compiler.is_compiling() or logits.dtype != torch.float32:
+        log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+    else:
+        log_probabilities = torch.log_softmax(logits, -1, out=logits)
     loss = F.nll_loss(log_probabilities, labels, ignore_index=IGNORED, reduction="sum")
     slope = log_probabilities.exp_()
     if torch.compiler.is_compiling():
@@ -78,8 +81,10 @@ class _ProjectedLoss(torch.autograd.Function):
             loss += rows_loss
             hidden_slopes.append(product(slope, matrix.T))
             bias_slope += slope.sum(0, dtype=torch.float32)[:size]
-            part = product(slope.T, rows.T)[:size]
+            part = product(slope.T, rows.T)
             weight_slope = part.float() if weight_slope is None else weight_slope.add_(part)
+        if weight_slope is not None and len(weight_slope) > size:  # Autograd would copy even a whole-tensor view.
+            weight_slope = weight_slope[:size]
         ctx.slopes = torch.cat(hidden_slopes).float(), weight_slope, None if bias is None else bias_slope
         return loss
 

@@ -14,8 +14,9 @@ from mlmkit.model.structure import layers
 
 # Beyond these, larger micro-batches are no faster.
 _MOST_TOKENS = {"cuda": 65_536, "cpu": 4096}
-_LEAST_CPU_BYTES = 2**28
+_LEAST_CPU_BYTES = 2**27
 _HEAD_BYTES = 2**30
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def fitting_tokens(
@@ -39,7 +40,7 @@ def fitting_tokens(
         budget = 0.6 * (torch.cuda.mem_get_info(lm.device)[0] - 5 * weight_bytes - _HEAD_BYTES)
     else:
         # Not from the free memory, which varies: a resumed run must add its gradients up in the same order.
-        budget = max(_LEAST_CPU_BYTES, 6 * weight_bytes)
+        budget = max(_LEAST_CPU_BYTES, 4 * weight_bytes)
     most = _MOST_TOKENS[lm.device.type]
     return max(1, int(min(most, budget / per_token)) // max_length) * max_length
 
@@ -63,8 +64,10 @@ def tune_cpu_memory() -> None:
     # oneDNN and torch's wrapper each cache kernels for 1,024 shapes, which takes a gigabyte when shapes vary.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")
-    # Otherwise glibc returns each large tensor to the kernel, which has to zero it again in the next step.
+    # Memory that goes back to the kernel has to be mapped and zeroed again in the next step, so glibc keeps it.
+    # Only vocabulary-sized tensors go back, as they would fragment the heap; huge pages make those cheap.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for option in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(option, 2**30)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**26)

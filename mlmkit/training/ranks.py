@@ -12,6 +12,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, DistributedTy
 from accelerate.utils import parse_flag_from_env
 
 from mlmkit.errors import MlmkitError
+from mlmkit.model.memory import tune_cpu_memory
 
 T = TypeVar("T")
 
@@ -41,6 +42,8 @@ class Ranks:
             raise MlmkitError(f"mlmkit trains with plain data parallelism, but accelerate is set up for {kind.value}")
         if self.count != (launched := int(os.environ.get("WORLD_SIZE", self.count))):
             raise MlmkitError(f"{launched} processes were launched, but accelerate joined {self.count}")
+        if self.device.type == "cpu":
+            tune_cpu_memory()
         self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.count > 1 else None
 
     def sum(self, values: Sequence[float]) -> list[float]:

@@ -13,7 +13,7 @@ from mlmkit.masking import Masker
 from mlmkit.model import MaskedLM, choose_path
 from mlmkit.model.build import load_model, new_model, start_at_frequencies
 from mlmkit.model.fit import fit_tokenizer, require_positions
-from mlmkit.model.memory import fitting_tokens, tune_cpu_memory
+from mlmkit.model.memory import fitting_tokens
 from mlmkit.recipe import Recipe
 from mlmkit.training.feed import Feed
 from mlmkit.training.observer import Observer
@@ -47,8 +47,6 @@ class Setup:
 
 def set_up(recipe: Recipe, ranks: Ranks, observer: Observer, saved: Path | None = None) -> Setup:
     """`saved` is the folder of an earlier launch's model and tokenizer, which replace the recipe's."""
-    if ranks.device.type == "cpu":
-        tune_cpu_memory()
     tokenizer = ranks.from_main(lambda: load_tokenizer(saved) if saved else recipe_tokenizer(recipe))
     masker = Masker(tokenizer, recipe.masking)
     torch.manual_seed(recipe.seed)

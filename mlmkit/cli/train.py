@@ -39,7 +39,9 @@ def _show_results(results: dict[str, Any]) -> None:
     if "eval_loss" in results:
         before = f"{results['initial_eval_loss']:.3f} before, " if "initial_eval_loss" in results else ""
         output.print(f"\nHeld-out loss: {before}{results['eval_loss']:.3f} after", style="bold")
-        output.print(f"Guessing from token frequencies alone would give about {results['unigram_entropy']:.3f}.\n")
+        output.print(f"Guessing from token frequencies alone would give about {results['unigram_entropy']:.3f}.")
+    if "samples" in results:
+        output.print("\nFilled-in masks:")
     for sample in results.get("samples", []):
         before, truth, guess, after = (printable(sample[part]) for part in ("before", "truth", "guess", "after"))
         verdict = ("✓", "green") if guess == truth else (f"✗ {truth}", "red")

@@ -73,7 +73,8 @@ class MaskedLM(nn.Module):
             table = self.network.get_input_embeddings()
             if self.head and type(table) is nn.Embedding and table.weight is self.head.decoder.weight:
                 # The lookup's few rows are added into the head's gradient, not laid out in a table of zeros first.
-                table.forward = partial(F.embedding, weight=table.weight, padding_idx=table.padding_idx, sparse=True)
+                lookup = partial(F.embedding, weight=table.weight, padding_idx=table.padding_idx, sparse=True)
+                table.forward = lookup  # type: ignore[method-assign]
 
     def forward(self, batch: Batch) -> Tensor:
         """The cross-entropy, summed over the batch's targets."""

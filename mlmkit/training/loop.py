@@ -71,12 +71,12 @@ class Loop:
             last = step.number == plan.steps
             if last or self._is_due(settings.log_every):
                 self._log(lr, norm)
+            self.on_step(progress, plan.steps)
             if evaluates and (last or self._is_due(settings.eval_every)):
                 self._evaluate()
             is_best = settings.keep_best and progress.best_step == step.number
             if is_best or self._is_due(settings.save_every):
                 self._save()
-            self.on_step(progress, plan.steps)
         self._save()
         return True
 

@@ -46,5 +46,5 @@ def our_loss(lm, examples):
 
 def with_gradients(loss, model):
     """The loss and all its gradients as one vector."""
-    gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    gradients = torch.autograd.grad(loss, [w for w in model.parameters() if w.requires_grad], materialize_grads=True)
     return torch.cat([loss.detach()[None], *(gradient.flatten() for gradient in gradients)])

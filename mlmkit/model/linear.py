@@ -25,6 +25,8 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 class OneDnnLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # The compiler chooses kernels itself.
+            return super().forward(input)
         return _Linear.apply(input, self.weight, self.bias)
 
 

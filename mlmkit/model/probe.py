@@ -56,7 +56,7 @@ def choose_path(
     longest = min(max_length, 24 + (getattr(model.config, "sliding_window", None) or 0))
     examples = random_examples(tokenizer, [longest, min(longest, 11), min(longest, 5)])
     examples[2] = Example.without_targets(examples[2].input_ids)
-    weights = list(model.requires_grad_().parameters())
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
     try:
         exact = _run(wrap(Path.PLAIN, torch.float32), examples, weights)
     except (RuntimeError, ValueError, TypeError, IndexError, AssertionError) as error:

@@ -30,7 +30,8 @@ body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
 svg { width: 100%; height: auto }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .9rem .25rem 0; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap }
+th, td { padding: .25rem .9rem .25rem 0; border-bottom: 1px solid #ddd; text-align: right }
+td, th:first-child { white-space: nowrap }
 th:first-child { text-align: left }
 mark { background: #fde9b8; padding: 0 .2rem }
 """

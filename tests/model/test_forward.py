@@ -55,7 +55,6 @@ def test_a_head_that_adds_its_own_bias_is_sparse_but_not_fused(small_tokenizer):
     lm = choose_path(model, small_tokenizer, torch.float32, 64)
     assert lm.path is Path.SPARSE and lm.head is None
     assert not model.esm.contact_head.regression.weight.requires_grad  # DDP would wait for its gradient.
-    model.requires_grad_()
     assert error_against_stock(lm, model, small_tokenizer) < 1e-4
 
 
@@ -77,6 +76,13 @@ def test_the_probe_finds_wrong_positions(small_tokenizer, monkeypatch, caplog):
 @pytest.mark.parametrize("kind", PACKED)
 def test_the_probe_passes_sound_models_in_bf16(kind, small_tokenizer):
     assert choose_path(tiny_model(kind, small_tokenizer), small_tokenizer, torch.bfloat16, 64).path is Path.PACKED
+
+
+def test_weights_that_a_model_freezes_stay_frozen(small_tokenizer):
+    model = tiny_model("bert", small_tokenizer)
+    positions = model.bert.embeddings.position_embeddings.weight.requires_grad_(False)
+    assert choose_path(model, small_tokenizer, torch.float32, 64).path is Path.PACKED
+    assert not positions.requires_grad
 
 
 def test_packing_can_be_turned_off(small_tokenizer):

@@ -136,6 +136,16 @@ def test_a_full_disk_loses_no_checkpoint(tiny, monkeypatch):
     assert train(recipe)["finished"]
 
 
+def test_an_export_that_is_cut_off_is_made_again(tiny, monkeypatch):
+    monkeypatch.setattr("mlmkit.training.export.write_report", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(tiny())
+    monkeypatch.undo()
+    folder = tiny().output_dir
+    assert train(tiny())["finished"] and (folder / "report.html").is_file()
+    assert same_weights(folder, folder / "checkpoints/step-00000012") and len(curve(folder)) == 6
+
+
 def test_the_clock_forces_a_save(tiny, monkeypatch):
     recipe = tiny("run", "training.save_every=0", "training.keep_checkpoints=9")
     train(recipe, observer=At(10, lambda: monkeypatch.setattr(loop, "SAVE_SECONDS", 0)))

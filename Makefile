@@ -15,7 +15,7 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 quickstart: install
-	$(BIN)/accelerate launch --num_processes 1 mlmkit train quickstart
+	$(BIN)/mlmkit train quickstart
 
 test: install
 	$(BIN)/pytest

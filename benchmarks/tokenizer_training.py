@@ -43,8 +43,9 @@ def main():
     parser.add_argument("folder", type=Path, help="a folder of .txt files")
     parser.add_argument("--vocab-size", type=int, default=16000)
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--copies", type=int, default=1, help="take each file this many times")
     arguments = parser.parse_args()
-    files, size = sorted(arguments.folder.glob("*.txt")), arguments.vocab_size
+    files, size = sorted(arguments.folder.glob("*.txt")) * arguments.copies, arguments.vocab_size
 
     print(f"{sum(file.stat().st_size for file in files) / 1e6:.1f} MB of text, {size} entries.\n")
     print("| kind | mlmkit (s) | tokenizers (s) | ratio |\n| --- | --- | --- | --- |")

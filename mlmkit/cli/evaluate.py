@@ -17,7 +17,7 @@ def evaluate(
     column: Annotated[str | None, typer.Option(help="The text column: a name, or a position from 0.")] = None,
     document: Annotated[str, typer.Option(help="In plain text, one document: line, paragraph or file.")] = "paragraph",
     encoding: Annotated[str, typer.Option(help="The encoding of the text files.")] = "utf-8",
-    max_length: Annotated[int, typer.Option(help="Tokens in a sequence.")] = 512,
+    max_length: Annotated[int, typer.Option(help="Tokens in a sequence, if every model takes as many.")] = 512,
     rate: Annotated[float, typer.Option(help="The share of words to mask.")] = 0.15,
     unit: Annotated[str, typer.Option(help="What is hidden as one: word, marker or token.")] = "word",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,

@@ -10,7 +10,7 @@ import numpy as np
 from mlmkit.errors import MlmkitError
 from mlmkit.sources import CONTEXT, Document
 from mlmkit.vocab import TextEncoder
-from mlmkit.words import Unit, WordBoundaryDetector, vocabulary_size
+from mlmkit.words import Unit, WordBoundaryDetector, reference_detector, vocabulary_size
 from mlmkit.words.rows import ranges, row_bounds
 
 # One row for each document, or piece of a long one.
@@ -47,9 +47,7 @@ class DocumentEncoder:
 
     @cached_property
     def _words_before_refs(self) -> WordBoundaryDetector:
-        """Reference files leave out the tokens that say by their `##` that they continue a word."""
-        marked = self._tokenizer.convert_tokens_to_string(["a", "##b"]) == "ab"
-        return WordBoundaryDetector(self._tokenizer, "marker" if marked else "token")
+        return reference_detector(self._tokenizer)
 
     def encode(self, documents: Sequence[Document]) -> Encoded:
         ids, bounds = self._text.encode([piece.before + piece.text + piece.after for piece in documents])

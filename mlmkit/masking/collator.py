@@ -14,7 +14,7 @@ from mlmkit.masking.examples import Examples, Padding
 from mlmkit.masking.masker import Masker
 from mlmkit.masking.workers import RandomStreams, SharedNumbers
 from mlmkit.recipe.schema import Masking, Spans
-from mlmkit.words import Segmenter, Unit, WordBoundaryDetector
+from mlmkit.words import Segmenter, Unit, WordBoundaryDetector, reference_detector
 from mlmkit.words.rows import Bools, Ints
 from mlmkit.words.vocabulary import ids_in_roles
 
@@ -148,7 +148,7 @@ class WholeWordMaskCollator:
                 'unit="given" needs word_ids in every example; in a Trainer, also set remove_unused_columns=False'
             )
         elif "chinese_ref" in examples.fields:
-            starts = self._marker_detector.word_starts(ids, bounds)
+            starts = self._words_before_refs.word_starts(ids, bounds)
             starts[examples.chinese_ref()] = False
         else:
             starts = self._detector.word_starts(ids, bounds)
@@ -156,9 +156,8 @@ class WholeWordMaskCollator:
         return self._masker.mask(ids, starts, bounds, self._streams.current(), progress, excluded=excluded)
 
     @cached_property
-    def _marker_detector(self) -> WordBoundaryDetector:
-        """A `chinese_ref` lists the continuations that the tokenizer's own marks leave out."""
-        return WordBoundaryDetector(self.tokenizer, unit="marker")
+    def _words_before_refs(self) -> WordBoundaryDetector:
+        return reference_detector(self.tokenizer)
 
 
 def _settings(**values: Any) -> Masking:

@@ -7,18 +7,24 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from mlmkit.errors import MlmkitError
 from mlmkit.model.grow import grow_embeddings
 from mlmkit.model.structure import first_position
-from mlmkit.vocab import load_tokenizer
+from mlmkit.vocab import mended_tokenizer
 
 # A repair appends at most the bytes. More entries than that, with no row, come from another vocabulary.
 _MOST_APPENDED = 256
 
 
-def fit_tokenizer(model: PreTrainedModel, name: str, tokenizer: PreTrainedTokenizerBase, is_own: bool) -> None:
-    """Grow the pretrained model `name` for tokens that were appended to its vocabulary; refuse any other."""
+def fit_tokenizer(
+    model: PreTrainedModel, name: str, tokenizer: PreTrainedTokenizerBase, is_own: bool, stand_in: str | None = None
+) -> None:
+    """Grow the pretrained model `name` for tokens that were appended to its vocabulary; refuse any other.
+
+    If the model comes with no tokenizer, `stand_in` names the one that it is taken to have been trained with.
+    """
     original = tokenizer
-    if not is_own:
-        with suppress(MlmkitError):  # It may have none, or the damaged one that `tokenizer` replaces.
-            original = load_tokenizer(name)
+    for source in () if is_own else filter(None, (name, stand_in)):
+        with suppress(MlmkitError):
+            original = mended_tokenizer(source)
+            break
     rows, vocabulary = len(model.get_input_embeddings().weight), tokenizer.get_vocab()
     misfit = f"the tokenizer does not fit {name}"
 
@@ -39,10 +45,15 @@ def fit_tokenizer(model: PreTrainedModel, name: str, tokenizer: PreTrainedTokeni
     grow_embeddings(model, tokenizer, original)
 
 
-def require_positions(model: PreTrainedModel, max_length: int) -> int:
-    """The most tokens that the model takes, which must be at least `max_length`."""
+def position_limit(model: PreTrainedModel) -> int | None:
+    """The most tokens that the model takes, if it has a limit."""
     positions = getattr(model.config, "max_position_embeddings", None)
-    limit = positions - first_position(model) if positions else max_length
+    return positions - first_position(model) if positions else None
+
+
+def require_positions(model: PreTrainedModel, max_length: int) -> int:
+    """The model's limit, which must be at least `max_length`."""
+    limit = position_limit(model) or max_length
     if max_length > limit:
         raise MlmkitError(f"max_length is {max_length}, but the model has positions for only {limit} tokens; lower it")
     return limit

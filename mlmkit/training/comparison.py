@@ -7,7 +7,7 @@ from mlmkit.corpus import prepare
 from mlmkit.masking import Masker
 from mlmkit.model import choose_path
 from mlmkit.model.build import load_model
-from mlmkit.model.fit import fit_tokenizer, require_positions
+from mlmkit.model.fit import fit_tokenizer, position_limit
 from mlmkit.model.memory import fitting_tokens
 from mlmkit.recipe.schema import Data, Masking
 from mlmkit.training.evaluation import Totals, evaluate
@@ -17,18 +17,18 @@ from mlmkit.vocab import load_tokenizer
 
 
 def compare_models(names: Sequence[str], data: Data, masking: Masking) -> list[dict[str, Any]]:
-    """Each model's metrics on all of `data.train`.
+    """Each model's metrics on all of `data.train`, in sequences that all of them can take.
 
     Models with the same `masks` number were given the same tokens and masks; only their figures compare exactly.
     """
-    data = data.model_copy(update={"holdout": 0.0})
     rows = []
     digests: dict[str, int] = {}
     with Ranks() as ranks:
+        limits = filter(None, (position_limit(load_model(name)) for name in names))
+        data = data.model_copy(update={"holdout": 0.0, "max_length": min([data.max_length, *limits])})
         for name in names:
             tokenizer, model = load_tokenizer(name), load_model(name)
             fit_tokenizer(model, name, tokenizer, is_own=True)
-            require_positions(model, data.max_length)
             lm = choose_path(model.to(ranks.device), tokenizer, ranks.precision("auto"), data.max_length)
             corpus = prepare(data, tokenizer, masking.unit)
             tokens = fitting_tokens(lm, tokenizer, data.max_length)

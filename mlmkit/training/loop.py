@@ -46,7 +46,9 @@ class Loop:
         evaluates = bool(settings.eval_every and len(setup.corpus.validation))
         self._saved_step, self._saved_at = progress.step, time.monotonic()
         self._clock = time.perf_counter()
-        if evaluates and progress.step == 0:
+        if not evaluates:
+            progress.evaluation = {}  # An earlier launch's would pass for the final one.
+        elif progress.step == 0:
             self._evaluate()
 
         make_step = partial(setup.feed.step, setup.corpus.train, plan, setup.recipe.seed)

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from mlmkit.corpus import Sequences
+from mlmkit.corpus import Corpus
 from mlmkit.errors import MlmkitError
 from mlmkit.recipe import Recipe
 from mlmkit.recipe.dump import flatten
@@ -12,7 +12,7 @@ from mlmkit.recipe.schema import LENGTH_KEYS
 from mlmkit.training.checkpoints import Checkpoint, Checkpoints
 from mlmkit.training.folder import CHECKPOINTS, RunFolder
 from mlmkit.training.plan import Plan, plan_run, resolved
-from mlmkit.training.state import Origin, Progress
+from mlmkit.training.state import Origin
 
 log = logging.getLogger(__name__)
 
@@ -63,9 +63,15 @@ def find_past(folder: RunFolder, recipe: Recipe, overwrite: bool) -> Past | None
     return Past(origin, checkpoint, record.results if finished else None)
 
 
-def continued(recipe: Recipe, origin: Origin, progress: Progress, data: Sequences) -> tuple[Recipe, Origin]:
+def continued(recipe: Recipe, past: Past, corpus: Corpus) -> tuple[Recipe, Origin]:
     """The resolved recipe and the origin to go on with: the first launch's, perhaps with a later end."""
-    old = origin.plan
+    origin, old = past.origin, past.origin.plan
+    if corpus.digest != origin.corpus_digest:
+        raise MlmkitError(
+            f"{recipe.output_dir} holds a run on other text: data.train or data.validation has changed "
+            f"({origin.corpus_tokens:,} training tokens then, {corpus.train.tokens:,} now). "
+            "Restore it, or choose another output_dir"
+        )
     fixed = recipe.model_copy(deep=True)
     fixed.optimizer.lr, fixed.optimizer.warmup = old.lr, old.warmup
     fixed.training.batch_size, fixed.training.batch_ramp = old.batch_size, old.ramp
@@ -74,9 +80,11 @@ def continued(recipe: Recipe, origin: Origin, progress: Progress, data: Sequence
         return resolved(fixed, old), origin
 
     def seconds(plan: Plan) -> float:
+        assert past.checkpoint
+        progress = past.checkpoint.progress
         return progress.seconds * plan.sequences_before(plan.steps) / plan.sequences_before(progress.step)
 
-    plan = plan_run(fixed, data, seconds)
+    plan = plan_run(fixed, corpus.train, seconds)
     if plan.steps < old.steps:
         raise MlmkitError(
             f"{recipe.output_dir} holds a run of {old.steps:,} steps, which can grow but not shrink to {plan.steps:,}"

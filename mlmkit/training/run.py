@@ -3,7 +3,7 @@
 import logging
 import re
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -86,14 +86,13 @@ def _take_up(
     """Set up from the work in `folder`, if this launch continues it, or else from the recipe."""
     if past := ranks.from_main(lambda: find_past(folder, recipe, overwrite)):
         setup = set_up(recipe, ranks, observer, past.checkpoint.folder if past.checkpoint else folder.path)
-        if past.origin.corpus_digest == setup.corpus.digest:
-            return setup, past
-        if not overwrite:
-            raise MlmkitError(
-                f"{folder.path} holds a run on other text: data.train or data.validation has changed "
-                f"({past.origin.corpus_tokens:,} training tokens then, {setup.corpus.train.tokens:,} now). "
-                "Restore it, or choose another output_dir"
-            )
+        try:
+            setup.recipe, origin = continued(recipe, past, setup.corpus)
+            return setup, replace(past, origin=origin)
+        except MlmkitError:
+            if not overwrite:
+                raise
+            log.info("The run in %s will be replaced: its text or its length differs.", folder.path)
     return set_up(recipe, ranks, observer), None
 
 
@@ -101,8 +100,7 @@ def _planned(setup: Setup, past: Past | None) -> tuple[Updater, Origin, Progress
     """Fix the run's plan, leaving the resolved recipe in `setup`, and get ready for its next step."""
     asked, data = setup.recipe, setup.corpus.train
     if past and past.checkpoint:
-        progress = past.checkpoint.progress
-        setup.recipe, origin = continued(asked, past.origin, progress, data)
+        origin, progress = past.origin, past.checkpoint.progress
         compile_if_it_pays(setup, origin.plan.steps - progress.step)
         updater = Updater(setup.model, setup.lm, asked.optimizer, setup.ranks, asked.seed)
         updater.restore(past.checkpoint.optimizer_state())

@@ -20,6 +20,7 @@ from mlmkit.training.observer import Observer
 from mlmkit.training.ranks import Ranks
 from mlmkit.training.tokenizer import recipe_tokenizer
 from mlmkit.vocab import load_tokenizer
+from mlmkit.vocab.classes import named_class
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,8 @@ class Setup:
     @property
     def device_summary(self) -> str:
         precision = str(self.lm.dtype).removeprefix("torch.")
-        return f"{self.path}, in {precision}, on {self.ranks.count} × {self.ranks.device.type}"
+        threads = f" (threads: {torch.get_num_threads()})" if self.ranks.device.type == "cpu" else ""
+        return f"{self.path}, in {precision}, on {self.ranks.count} × {self.ranks.device.type}{threads}"
 
 
 def set_up(recipe: Recipe, ranks: Ranks, observer: Observer, saved: Path | None = None) -> Setup:
@@ -52,6 +54,9 @@ def set_up(recipe: Recipe, ranks: Ranks, observer: Observer, saved: Path | None 
     torch.manual_seed(recipe.seed)
     # The model comes before the corpus, which can take hours, so that a misfit is named at once.
     model = load_model(saved) if saved else _first_model(recipe, tokenizer)
+    if not tokenizer.is_fast and not named_class({}, {"model_type": model.config.model_type}):
+        kind, name = model.config.model_type, type(tokenizer).__name__
+        log.warning("AutoTokenizer cannot load a %s beside a %s model; use %s.from_pretrained.", name, kind, name)
     max_length = recipe.data.max_length
     tokenizer.model_max_length = require_positions(model, max_length)
     lm = choose_path(
@@ -84,5 +89,5 @@ def _first_model(recipe: Recipe, tokenizer: PreTrainedTokenizerBase) -> PreTrain
         return new_model(settings, tokenizer, recipe.data.max_length)
     model = load_model(settings.pretrained, settings.config, settings.new_head)
     is_own = recipe.tokenizer.pretrained in (None, settings.pretrained) and not recipe.tokenizer.extend
-    fit_tokenizer(model, settings.pretrained, tokenizer, is_own)
+    fit_tokenizer(model, settings.pretrained, tokenizer, is_own, recipe.tokenizer.pretrained)
     return model

@@ -10,6 +10,9 @@ from mlmkit.training.plan import Plan
 
 RUN_FORMAT = 1
 
+# Written as null, a loss that overflowed in evaluation would make the file unreadable.
+_KEEP_NAN = pydantic.ConfigDict(ser_json_inf_nan="constants")
+
 
 class Origin(pydantic.BaseModel):
     """What decides the run, fixed at its first launch."""
@@ -25,6 +28,8 @@ class Origin(pydantic.BaseModel):
 
 class Progress(pydantic.BaseModel):
     """How far the run has come."""
+
+    model_config = _KEEP_NAN
 
     step: int = 0
     tokens: int = 0
@@ -47,6 +52,8 @@ class _Version(pydantic.BaseModel):
 
 class Stored(pydantic.BaseModel):
     """A JSON file with a format version."""
+
+    model_config = _KEEP_NAN
 
     format: int = RUN_FORMAT
     origin: Origin

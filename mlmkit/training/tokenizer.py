@@ -1,13 +1,12 @@
 """The tokenizer that a recipe describes."""
 
-import hashlib
 import logging
+from pathlib import Path
+from typing import Any
 
-from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
-from mlmkit import atomic
-from mlmkit.corpus import cache_folder
+from mlmkit.corpus.cache import Entry, cache_folder, content_hash, writing_to
 from mlmkit.recipe import Recipe
 from mlmkit.recipe.schema import TokenizerTraining
 from mlmkit.sources import fingerprint, sample_texts
@@ -31,12 +30,14 @@ def recipe_tokenizer(recipe: Recipe) -> PreTrainedTokenizerBase:
 
 def _trained(recipe: Recipe, settings: TokenizerTraining) -> PreTrainedTokenizerBase:
     """Trained once and kept, because a second training can number the same tokens differently."""
-    key = hashlib.sha256(f"{fingerprint(recipe.data.train)}{settings.model_dump_json()}".encode()).hexdigest()
-    folder = cache_folder(recipe.data) / f"tokenizer-{key[:24]}"
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            log.info("Training a tokenizer of %s entries.", f"{settings.vocab_size:,}")
-            tokenizer = train_tokenizer(sample_texts(recipe.data.train, settings.sample_characters), settings)
-            with atomic.staged_folder(folder) as staging:
-                save_tokenizer(tokenizer, staging)
-    return load_tokenizer(folder)
+
+    def write(folder: Path) -> dict[str, Any]:
+        log.info("Training a tokenizer of %s entries.", f"{settings.vocab_size:,}")
+        save_tokenizer(train_tokenizer(sample_texts(recipe.data.train, settings.sample_characters), settings), folder)
+        return {}
+
+    key = content_hash(fingerprint(recipe.data.train), settings.model_dump(mode="json"))
+    entry = Entry(cache_folder(recipe.data) / "tokenizers" / key)
+    with writing_to(entry.folder):
+        entry.build(write, wait=True)
+    return load_tokenizer(entry.files)

@@ -1,8 +1,12 @@
 """What AutoTokenizer makes of the files: a named class keeps the vocabulary and builds the rest anew."""
 
+import atexit
 import copy
 import json
+import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,8 +45,29 @@ def is_python_only(name: str) -> bool:
 def auto_tokenizer(origin: str) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
-    try:
+    with _loading(origin):
         return AutoTokenizer.from_pretrained(origin, trust_remote_code=False)
+
+
+def python_tokenizer(name: str, origin: str) -> "PreTrainedTokenizerBase":
+    """Through its class, which AutoTokenizer would ignore beside the config of a model such as ModernBERT."""
+    from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
+
+    with _loading(origin):
+        tokenizer = tokenizer_class_from_name(name.removesuffix("Fast")).from_pretrained(origin)
+    # Saving reads these files again, and by then a checkpoint that held them may have been pruned.
+    copies = tempfile.mkdtemp(prefix="mlmkit-")
+    atexit.register(shutil.rmtree, copies, ignore_errors=True)
+    for attribute in tokenizer.vocab_files_names:
+        if (path := getattr(tokenizer, attribute, None)) and Path(path).is_file():
+            setattr(tokenizer, attribute, shutil.copy(path, copies))
+    return tokenizer
+
+
+@contextmanager
+def _loading(origin: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # Each class fails in a way of its own.
         raise UnreadableError(f"transformers cannot load {origin}: {first_line(error)}") from error
 

@@ -104,6 +104,8 @@ def from_sentencepiece(path: Path) -> Draft:
         halves = ([token[:cut], token[cut:]] for token in learnt for cut in range(1, len(token)))
         draft.merges = [pair for pair in halves if pair[0] in vocab and pair[1] in vocab]
     for piece in proto.pieces:
-        if piece.type in (piece.UNKNOWN, piece.CONTROL, piece.USER_DEFINED):
+        # A single character is defined only to keep it out of longer pieces, and is still text.
+        is_own_token = piece.type == piece.USER_DEFINED and len(piece.piece) > 1
+        if is_own_token or piece.type in (piece.UNKNOWN, piece.CONTROL):
             draft.make_special(piece.piece)
     return draft

@@ -11,7 +11,7 @@ from mlmkit.errors import MlmkitError, first_line
 from mlmkit.vocab import checks
 from mlmkit.vocab.checks.files import file_faults
 from mlmkit.vocab.checks.usage import mend_python_only, model_faults, word_faults
-from mlmkit.vocab.classes import auto_tokenizer, is_python_only, named_class
+from mlmkit.vocab.classes import is_python_only, named_class, python_tokenizer
 from mlmkit.vocab.draft import Draft
 from mlmkit.vocab.faults import Fault, UnreadableError
 from mlmkit.vocab.files import Files, locate
@@ -44,13 +44,18 @@ def load_tokenizer(name_or_path: str | Path) -> "PreTrainedTokenizerBase":
         found = "".join(f"\n  {fault}" for fault in stopping)
         raise MlmkitError(
             f"the tokenizer {name_or_path} would corrupt the training data:{found}\n"
-            f"Repair it, then use the new folder:\n  {repair_command(name_or_path)}"
+            f"Repair it, then name the new folder as tokenizer.pretrained:\n  {repair_command(name_or_path)}"
         )
     for fault in faults:
         outcome = "Mended in memory" if fault.mended_by else "Not mended"
         log.warning("tokenizer %s: %s. %s: %s.", name_or_path, fault, outcome, fault.cure)
     tokenizer.name_or_path = str(name_or_path)
     return tokenizer
+
+
+def mended_tokenizer(name_or_path: str | Path) -> "PreTrainedTokenizerBase":
+    """What `repair_tokenizer` would write."""
+    return _mended(locate(name_or_path))[0]
 
 
 def check_tokenizer(
@@ -85,8 +90,8 @@ def repair_command(name_or_path: str | Path) -> str:
 
 
 def _mended(files: Files, model_config: Json | None = None) -> tuple["PreTrainedTokenizerBase", list[Fault]]:
-    if _python_only(files):
-        tokenizer = auto_tokenizer(files.origin)
+    if name := _python_class(files):
+        tokenizer = python_tokenizer(name, files.origin)
         size, faults = vocabulary_size(tokenizer), list(mend_python_only(tokenizer))
     else:
         draft = read_draft(files)
@@ -100,7 +105,7 @@ def _mended(files: Files, model_config: Json | None = None) -> tuple["PreTrained
 
 def _as_shipped(files: Files) -> Draft | None:
     """The tokenizer with only those faults mended that keep it from running."""
-    if _python_only(files):
+    if _python_class(files):
         return None
     draft = read_draft(files)
     for check in checks.TO_RUN:
@@ -108,9 +113,9 @@ def _as_shipped(files: Files) -> Draft | None:
     return draft
 
 
-def _python_only(files: Files) -> bool:
+def _python_class(files: Files) -> str | None:
     name = named_class(files.config("tokenizer_config.json"), files.config("config.json"))
-    return name is not None and is_python_only(name)
+    return name if name and is_python_only(name) else None
 
 
 def _model_config(model: str | Path) -> Json:

@@ -11,7 +11,7 @@ from mlmkit.errors import MlmkitError
 from mlmkit.vocab.classes import is_faithful, named_class
 from mlmkit.vocab.draft import GENERIC_CLASS, Draft, has_pipeline
 from mlmkit.vocab.files import read_json
-from mlmkit.vocab.pipeline import Json
+from mlmkit.vocab.pipeline import Json, frame
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -20,14 +20,17 @@ if TYPE_CHECKING:
 def save_tokenizer(tokenizer: "PreTrainedTokenizerBase | Draft", folder: str | Path) -> None:
     """Write into an existing folder. Save the model there first: its config decides which inputs it gets."""
     folder = Path(folder)
-    if isinstance(tokenizer, Draft):
-        settings = _save_draft(tokenizer, folder)
-    elif has_pipeline(tokenizer):
-        settings = _save_draft(Draft.of(tokenizer), folder)
+    draft = Draft.of(tokenizer) if not isinstance(tokenizer, Draft) and has_pipeline(tokenizer) else tokenizer
+    model_config = read_json(folder / "config.json") if (folder / "config.json").is_file() else None
+    if isinstance(draft, Draft):
+        settings = _save_draft(draft, folder)
+        has_segments = any(slot.type_id for slot in frame(draft.pipeline, pair=True))
+        # The generic class leaves segment ids out by default, and a pair of texts would then pass for one.
+        if has_segments and (model_config or "model_input_names" not in settings):
+            settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     else:
         settings = _save_python_only(tokenizer, folder)
-    model_config = folder / "config.json"
-    if model_config.is_file() and (read_json(model_config).get("type_vocab_size") or 0) < 2:
+    if model_config and (model_config.get("type_vocab_size") or 0) < 2:
         settings["model_input_names"] = ["input_ids", "attention_mask"]
     config = json.dumps(settings, ensure_ascii=False, indent=2, sort_keys=True)
     atomic.write_text(folder / "tokenizer_config.json", config + "\n")

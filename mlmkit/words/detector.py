@@ -91,3 +91,9 @@ class WordBoundaryDetector:
             return [words[begin:end].tolist() for begin, end in pairwise(bounds)] if is_batch else words.tolist()
         words = words.reshape(input_ids.shape)
         return input_ids.long().new_tensor(words) if hasattr(input_ids, "new_tensor") else words
+
+
+def reference_detector(tokenizer: Any) -> WordBoundaryDetector:
+    """The words that a Chinese reference adds to: it lists every continuation except those marked by `##`."""
+    marked = tokenizer.convert_tokens_to_string(["a", "##b"]) == "ab"
+    return WordBoundaryDetector(tokenizer, "marker" if marked else "token")

@@ -92,7 +92,7 @@ def test_eval_agrees_with_training_and_says_when_models_do_not_compare(tiny, pro
     first, other = tiny("first", f"data.validation={held_out}"), tiny("other", "tokenizer.train.vocab_size=400")
     results = train(first)
     train(other)
-    options = "--data", held_out, "--max-length", 48
+    options = "--data", held_out
     report = json.loads(
         run("eval", first.output_dir, first.output_dir / "checkpoints/step-00000008", *options, "--json").stdout
     )

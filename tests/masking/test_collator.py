@@ -106,6 +106,13 @@ def test_word_ids_of_ones_own(hub_tokenizer):
         WholeWordMaskCollator(proteins, unit="given")([proteins("MKT")])
 
 
+def test_chinese_ref_decides_alone_where_tokens_have_no_continuation_mark():
+    tokenizer = family("xlm-r")
+    example = dict(tokenizer("我们学习语言"))
+    first, second, *rest = tokenizer.tokenize("我们学习语言")
+    assert outcomes(tokenizer, example | {"chinese_ref": [2]}) == {f"{first} {second}", *rest}
+
+
 def test_chinese_ref_overrides_the_dictionary():
     tokenizer = family("multilingual-bert")
     example = dict(tokenizer("北京大学 tokens"))

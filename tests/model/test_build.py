@@ -1,14 +1,15 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModel
+from transformers import AutoModel, AutoTokenizer
 
 from mlmkit import MlmkitError
 from mlmkit.model.build import load_model, new_model
 from mlmkit.model.fit import fit_tokenizer, require_positions
-from mlmkit.recipe.schema import Model
-from mlmkit.vocab import save_tokenizer
+from mlmkit.recipe.schema import Model, TokenizerExtension, TokenizerTraining
+from mlmkit.vocab import extend_tokenizer, load_tokenizer, save_tokenizer, train_tokenizer
 from tests.models import tiny_model
 from tests.runs import TINY
 
@@ -94,3 +95,31 @@ def test_appended_tokens_get_rows(folder, small_tokenizer):
     tokenizer.add_tokens(["mitochondria"])
     fit_tokenizer(model, folder, tokenizer, is_own=False)
     assert model(torch.tensor([[603]])).logits.shape == (1, 1, 604)
+
+
+@pytest.mark.parametrize("own", ["damaged", "missing"])
+def test_an_extension_starts_from_its_pieces_whatever_the_models_own_tokenizer(own, folder, small_tokenizer_folder):
+    base = load_tokenizer(small_tokenizer_folder)
+    if own == "damaged":
+        damaged = load_tokenizer(small_tokenizer_folder)
+        damaged.add_special_tokens({"extra_special_tokens": ["q"]})
+        save_tokenizer(damaged, folder)
+        with pytest.raises(MlmkitError, match="would corrupt"):
+            load_tokenizer(folder)
+    else:
+        for path in Path(folder).glob("tokenizer*"):
+            path.unlink()
+    extended, model = extend_tokenizer(base, [], TokenizerExtension(words=["mitochondria"])), load_model(folder)
+    fit_tokenizer(model, folder, extended, False, None if own == "damaged" else str(small_tokenizer_folder))
+    rows = model.get_input_embeddings().weight
+    new, pieces = (tokenizer.encode(" mitochondria", add_special_tokens=False) for tokenizer in (extended, base))
+    torch.testing.assert_close(rows[new][0], rows[pieces].mean(0))
+
+
+@pytest.mark.parametrize(("kind", "has_segments"), [("bert", True), ("modernbert", False)])
+def test_a_trained_wordpiece_gives_segment_ids_to_the_models_that_take_them(kind, has_segments, prose, tmp_path):
+    tokenizer = train_tokenizer([prose.read_text()], TokenizerTraining(kind="wordpiece", vocab_size=400))
+    tiny_model(kind, tokenizer).save_pretrained(tmp_path)
+    save_tokenizer(tokenizer, tmp_path)
+    segments = AutoTokenizer.from_pretrained(tmp_path)("a", "b").get("token_type_ids")
+    assert segments == ([0, 0, 0, 1, 1] if has_segments else None)

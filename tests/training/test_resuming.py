@@ -7,7 +7,7 @@ import pytest
 
 from mlmkit import MlmkitError, load_recipe, train
 from mlmkit.training import checkpoints, loop
-from tests.runs import At, curve, metrics, same_weights, snapshot, stop_at
+from tests.runs import ROOT, At, curve, metrics, same_weights, snapshot, stop_at
 
 
 def stopped(recipe, step):
@@ -169,8 +169,9 @@ def test_overwriting_resumes_the_same_run_and_otherwise_removes_only_its_files(t
     with caplog.at_level("INFO"):
         train(tiny(), overwrite=True)
     assert "Resuming at step 5" in caplog.text
-    train(tiny("run", "training.steps=2", "seed=1"), overwrite=True)
-    assert checkpoints.Checkpoints(folder / "checkpoints").steps() == [2] and len(curve(folder)) == 1
+    train(tiny("run", "training.steps=3", "seed=1"), overwrite=True)
+    assert checkpoints.Checkpoints(folder / "checkpoints").steps() == [3]
+    assert len(curve(folder)) == 2
     assert (folder / "notes.txt").read_text() == "mine"
 
 
@@ -182,6 +183,20 @@ def test_overwriting_never_deletes_the_model_that_it_starts_from(inside, tiny):
     with pytest.raises(MlmkitError, match="would delete"):
         train(tiny("run", f"model.pretrained={folder / inside}"), overwrite=True)
     assert (snapshot(folder / "checkpoints"), (folder / "model.safetensors").read_bytes()) == before
+
+
+def test_overwriting_replaces_an_unfinished_run_with_a_shorter_one(tiny):
+    stopped(tiny(), 5)
+    assert train(tiny("run", "training.steps=2"), overwrite=True)["step"] == 2
+
+
+def test_a_run_stored_in_format_1_resumes(tmp_path, monkeypatch):
+    """The files under stored/ were written by the release that introduced their format, and never change."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "stored"))
+    results = train("run/recipe.yaml")
+    assert results["step"] == 4 and curve(tmp_path / "stored/run") == pytest.approx(
+        [3.9266, 4.2034, 4.1058, 4.0063], abs=1e-3
+    )
 
 
 def test_a_stale_stop_file_does_not_block_a_first_launch(tiny):

@@ -167,6 +167,8 @@ def test_a_continued_model_gets_gentle_defaults_and_new_rows(tiny, prose, tmp_pa
     train(load_recipe(None, values, [f"data.train={prose}", "data.max_length=48", "tokenizer.extend.count=5"]))
     resolved = load_recipe(tmp_path / "more/recipe.yaml")
     assert resolved.optimizer.lr == 5e-5 and 100 <= resolved.training.steps < 120
+    for name in ("README.md", "config.json", "tokenizer_config.json"):
+        assert str(tmp_path) not in (tmp_path / "more" / name).read_text()
     size = len(AutoTokenizer.from_pretrained(tmp_path / "more"))
     assert size >= 608 and AutoModelForMaskedLM.from_pretrained(tmp_path / "more").config.vocab_size == size
 

@@ -4,7 +4,14 @@ import shutil
 import numpy as np
 import pytest
 import sentencepiece
-from transformers import AutoTokenizer, BertConfig, BertJapaneseTokenizer, BertweetTokenizer, DistilBertConfig
+from transformers import (
+    AutoTokenizer,
+    BertConfig,
+    BertJapaneseTokenizer,
+    BertweetTokenizer,
+    DistilBertConfig,
+    ModernBertConfig,
+)
 from transformers.utils import cached_file
 
 from mlmkit.errors import MlmkitError
@@ -54,12 +61,12 @@ def test_a_bare_sentencepiece_model_keeps_its_ids(tmp_path, sentences, kind):
         model_prefix=tmp_path / "own",
         model_type=kind,
         vocab_size=60,
-        user_defined_symbols=["<topic>"],
+        user_defined_symbols=["<topic>", ".", "€"],
         minloglevel=2,
     )
     expected = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "own.model"))
     tokenizer = load_tokenizer(tmp_path / "own.model")
-    for text in (*sentences[:4], "  the   ｍill ж "):
+    for text in (*sentences[:4], "  the   ｍill ж ", "the €mill."):
         assert tokenizer.encode(text) == [1, *expected.encode(text), 2]
     assert (tokenizer.mask_token_id, tokenizer.pad_token_id, tokenizer.encode("<topic>")) == (
         60,
@@ -200,5 +207,7 @@ def test_python_only_tokenizers(write, tmp_path, family):
     assert (plain, encoder.prefix + plain + encoder.suffix) == (expected, made.encode(text))
     assert tokenizer.mask_token_id not in marked
     assert marked[-1] == made.convert_tokens_to_ids("<own>")
+    shutil.rmtree(tmp_path / "shipped")  # As happens to the checkpoint that a run resumed from.
+    ModernBertConfig().save_pretrained(tmp_path)
     save_tokenizer(tokenizer, tmp_path)
     assert TextEncoder(load_tokenizer(tmp_path)).fingerprint == encoder.fingerprint

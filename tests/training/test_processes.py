@@ -4,9 +4,11 @@ import os
 import random
 import signal
 import time
+from functools import partial
 
 import psutil
 import pytest
+import torch
 
 from mlmkit import train
 from mlmkit.training.checkpoints import Checkpoints
@@ -63,7 +65,10 @@ def test_two_nodes_finish_what_one_process_began(tiny):
     assert_same_curves(alone, shared)
 
 
-def test_a_killed_run_ends_as_an_uninterrupted_one(tiny):
+def test_a_killed_run_ends_as_an_uninterrupted_one(tiny, request):
+    # Sums depend on the number of threads, and the killed processes have one.
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     common = "training={steps: 40, save_every: 2}"
     whole, killed = tiny("whole", common), tiny("killed", common)
     train(whole)

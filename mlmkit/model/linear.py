@@ -27,7 +27,9 @@ class OneDnnLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if torch.compiler.is_compiling():  # The compiler chooses kernels itself.
             return super().forward(input)
-        return _Linear.apply(input, self.weight, self.bias)
+        # Reshaped out here, since a view made inside a Function cannot be changed in place, as some models do.
+        rows = _Linear.apply(input.reshape(-1, self.in_features), self.weight, self.bias)
+        return rows.view(*input.shape[:-1], self.out_features)
 
 
 class _Linear(torch.autograd.Function):
@@ -39,6 +41,5 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         input, weight = ctx.saved_tensors
-        rows, slope_rows = input.flatten(0, -2), slope.flatten(0, -2)
-        bias_slope = slope_rows.sum(0) if ctx.needs_input_grad[2] else None
-        return product(slope, weight.T), product(slope_rows.T, rows.T), bias_slope
+        bias_slope = slope.sum(0) if ctx.needs_input_grad[2] else None
+        return product(slope, weight.T), product(slope.T, input.T), bias_slope

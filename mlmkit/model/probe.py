@@ -53,7 +53,8 @@ def choose_path(
         return MaskedLM(model, path, dtype, tokenizer.pad_token_id)
 
     # One sequence outgrows a sliding window, so that a wrong window shows.
-    longest = min(max_length, 24 + (getattr(model.config, "sliding_window", None) or 0))
+    window = getattr(model.config, "sliding_window", None) if model.config.model_type in PACKABLE else None
+    longest = min(max_length, 24 + (window or 0))
     examples = random_examples(tokenizer, [longest, min(longest, 11), min(longest, 5)])
     examples[2] = Example.without_targets(examples[2].input_ids)
     weights = [weight for weight in model.parameters() if weight.requires_grad]

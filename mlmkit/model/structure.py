@@ -41,8 +41,8 @@ def final_projection(model: PreTrainedModel) -> str | None:
     outputs = []
     hook = decoder.register_forward_hook(lambda module, inputs, output: outputs.append(output))
     with hook, evaluating(model), torch.no_grad():
-        ones = torch.ones(1, 16, dtype=torch.long, device=model.device)
-        logits = model(input_ids=ones, attention_mask=ones, return_dict=True).logits
+        ids = torch.arange(8, device=model.device).repeat(1, 2)
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), return_dict=True).logits
     if not outputs or outputs[-1] is not logits:
         return None
     return next(name for name, module in model.named_modules() if module is decoder)

@@ -42,7 +42,9 @@ def test_that_comparison_fails_when_documents_see_each_other(kind, small_tokeniz
     assert error_against_stock(lm, model, small_tokenizer) > 1e-2
 
 
-@pytest.mark.parametrize("kind", ["deberta", "deberta-v2", "mpnet", "roformer", "convbert", "megatron-bert"])
+@pytest.mark.parametrize(
+    "kind", ["deberta", "deberta-v2", "mpnet", "roformer", "convbert", "megatron-bert", "roc_bert"]
+)
 def test_other_types_are_padded_with_logits_only_at_the_targets(kind, small_tokenizer):
     model = tiny_model(kind, small_tokenizer, **({"embedding_size": 32} if kind == "convbert" else {}))
     lm = choose_path(model, small_tokenizer, torch.float32, 64)

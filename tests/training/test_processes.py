@@ -38,7 +38,6 @@ def test_two_ranks_stop_together_and_one_finishes_the_same_run(tiny):
     common = *NO_DROPOUT, "training={steps: 150, batch_ramp: 20, save_every: 10, eval_every: 10}", "optimizer.lr=5e-4"
     alone, shared = tiny("alone", *common), tiny("shared", *common)
     launcher = start(*on_two_ranks(), "train", recipe_file(shared), "training.micro_batch_tokens=60")
-    train(alone)
     checkpoints = Checkpoints(shared.output_dir / "checkpoints")
     while launcher.poll() is None and max(checkpoints.steps(), default=0) < 20:
         time.sleep(0.01)
@@ -47,6 +46,7 @@ def test_two_ranks_stop_together_and_one_finishes_the_same_run(tiny):
     assert output.count("on 2 × cpu") == 1
     assert f"Stopped after step {checkpoints.steps()[-1]}." in output and checkpoints.steps()[-1] < 150
     train(shared)
+    train(alone)
     assert_same_curves(alone, shared)
 
 
@@ -59,8 +59,8 @@ def test_two_nodes_finish_what_one_process_began(tiny):
     nodes = [
         start(*launch, *meeting, "--machine_rank", rank, "mlmkit", "train", recipe_file(shared)) for rank in (0, 1)
     ]
-    train(alone)
     first, second = map(finish, nodes)
+    train(alone)
     assert "Resuming at step 3" in first and "on 2 × cpu" in first and "loss" not in second
     assert_same_curves(alone, shared)
 

@@ -6,6 +6,7 @@ import resource
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle, islice
 
 os.environ.setdefault("TQDM_DISABLE", "1")
 
@@ -52,6 +53,14 @@ def examples(data, indices):
     ]
 
 
+def topped_up(row, length):
+    """A row that was cut between words, made exactly `length` long with one-token words of its own."""
+    (*ids, last), (*offsets, (begin, _)) = row["input_ids"], row["offset_mapping"]
+    spare = length - len(ids) - 1
+    offsets += [[begin + 2 * n, begin + 2 * n + 1] for n in range(spare + 1)]
+    return {"input_ids": [*ids, *islice(cycle(ids[1:]), spare), last], "offset_mapping": offsets}
+
+
 class PaddedPerBatch:
     """transformers' whole-word collator, behind the padding that it cannot do itself."""
 
@@ -74,12 +83,15 @@ class PaddedPerBatch:
         }
 
 
-def make_trainer(recipe, model, rows, collator, callback, **arguments):
+def make_trainer(recipe, model, rows, collator, callback, accumulation=1, **arguments):
+    if GPU:  # A spawned process would spawn its loader's workers too, and each would import everything again.
+        multiprocessing.set_start_method("fork", force=True)
     transformers.logging.set_verbosity_error()
     optimizer = recipe.optimizer
     settings = TrainingArguments(
         recipe.output_dir,
-        per_device_train_batch_size=recipe.training.batch_size,
+        per_device_train_batch_size=recipe.training.batch_size // accumulation,
+        gradient_accumulation_steps=accumulation,
         learning_rate=optimizer.lr or 5e-4,
         adam_beta2=optimizer.betas[1],
         adam_epsilon=optimizer.eps,

@@ -2,9 +2,9 @@
 
     python benchmarks/time_to_loss.py TEXT [--seed N] [--rates LR ...] [--minutes M] [--plot FILE]
 
-Every contender has 4 layers of width 256 and the same number of parameters, one tokenizer, correct whole-word
-masks, and one fixed set of evaluation masks. The Trainer's rate follows the clock, so it decays fully in its time.
-Evaluation is not on anyone's clock. With the defaults it takes 48 minutes.
+Every contender has 4 layers of width 256 and 5.4M parameters, one tokenizer, correct whole-word masks, and one
+fixed set of evaluation masks. The Trainer's rate follows the clock, so it decays fully in its time. Setting up and
+evaluating are not on anyone's clock. With the defaults it takes 50 minutes.
 """
 
 import argparse
@@ -83,7 +83,8 @@ def plot(curves, target):
     for name, curve in curves.items():
         style = "-" if name.startswith("mlmkit") else "--"
         axes.plot([seconds / 60 for seconds, _ in curve], [loss for _, loss in curve], style, label=name)
-    axes.set_ylim(top=7.2)
+    # The first steps of a random model would squeeze the rest.
+    axes.set_ylim(top=max(curve[1][1] for curve in curves.values()) + 0.3)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False, fontsize=8)
     figure.savefig(target, dpi=130)
@@ -93,7 +94,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3], help="for ModernBERT's Trainer")
+    parser.add_argument("--rates", type=float, nargs="*", default=[1e-3, 2e-3, 4e-3], help="for ModernBERT's Trainer")
     parser.add_argument("--bert-rates", type=float, nargs="*", default=[1e-3])
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--plot")
@@ -105,8 +106,8 @@ def main():
 
     # A duration is met by an estimate, so mlmkit asks for a little less than its share.
     contenders = [
-        ("mlmkit, half the time", run_mlmkit, "fast", SCALED_DOWN | {"training.eval_every": 200}, 0.47),
-        ("mlmkit, a quarter", run_mlmkit, "fast", SCALED_DOWN | {"training.eval_every": 100}, 0.235),
+        ("mlmkit, half the time", run_mlmkit, "fast", SCALED_DOWN | {"training.eval_every": 125}, 0.47),
+        ("mlmkit, a quarter", run_mlmkit, "fast", SCALED_DOWN | {"training.eval_every": 75}, 0.235),
         *(peer(MODERNBERT, rate) for rate in options.rates),
         *(peer(BERT, rate) for rate in options.bert_rates),
     ]

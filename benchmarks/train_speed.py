@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from contenders import GPU, PaddedPerBatch, examples, in_new_process, ingredients, make_trainer, peak_bytes
+from contenders import GPU, PaddedPerBatch, examples, in_new_process, ingredients, make_trainer, peak_bytes, topped_up
 from transformers import TrainerCallback
 
 from mlmkit import load_recipe, train
@@ -26,6 +26,7 @@ from mlmkit.training.metrics import read_metrics
 
 SMALL = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 1024}
 POOL = 100
+BOTH = ("Trainer", "grouped")
 # Dense bf16 rates from NVIDIA's data sheets.
 PEAK_FLOPS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
 
@@ -36,6 +37,8 @@ class Case(NamedTuple):
     warm_up: int
     steps: int
     peers: tuple = ("Trainer",)
+    accumulation: int = 1
+    """The Trainer's micro-batches in a step, where a whole padded batch would not fit."""
 
 
 def cpu_cases():
@@ -48,14 +51,13 @@ def cpu_cases():
     small, full = base | {"model.config": SMALL}, {"data.join": True}
     comments = {"data.train": str(data / "comments.tsv"), "data.column": 0}
     xlm_r = {"model.type": "xlm-roberta", "tokenizer.pretrained": "FacebookAI/xlm-roberta-base"}
-    both = ("Trainer", "grouped")
     return {
         "small-full": Case(small | full, 8, 2, 8),
-        "small-natural": Case(small, 32, 1, 7, both),
-        "small-short": Case(small | comments, 128, 1, 7, both),
+        "small-natural": Case(small, 32, 1, 7, BOTH),
+        "small-short": Case(small | comments, 128, 1, 7, BOTH),
         "small-xlm-r": Case(small | full | xlm_r, 4, 2, 3),
         "base-full": Case(base | full, 4, 1, 3),
-        "base-natural": Case(base, 8, 1, 5, both),
+        "base-natural": Case(base, 8, 1, 5, BOTH),
     }
 
 
@@ -67,9 +69,9 @@ def gpu_cases():
     full = {"data.join": True}
     return {
         "bert-full": Case(bert | full, 64, 10, 40, ("Trainer", "compiled")),
-        "bert-natural": Case(bert, 256, 10, 30),
+        "bert-natural": Case(bert, 256, 5, 20, BOTH, accumulation=4),
         "roberta-full": Case(roberta | full, 64, 10, 40, ("Trainer", "compiled")),
-        "roberta-natural": Case(roberta, 256, 10, 30),
+        "roberta-natural": Case(roberta, 256, 5, 20, BOTH, accumulation=4),
         "modernbert-1024": Case(modern | full | {"data.max_length": 1024}, 32, 10, 40),
     }
 
@@ -96,9 +98,10 @@ def time_trainer(recipe, case, variant):
     data = corpus.train
     indices = data.draw(0, recipe.training.steps * case.batch_size, recipe.seed)
     timed = indices[case.warm_up * case.batch_size :]
+    micro_batch = case.batch_size // case.accumulation
     if variant == "grouped":
         pool = data.draw(0, len(timed) * POOL, recipe.seed)
-        batches = pool[np.argsort(data.lengths(pool))].reshape(-1, case.batch_size)
+        batches = pool[np.argsort(data.lengths(pool))].reshape(-1, micro_batch)
         timed[:] = batches[POOL // 2 :: POOL].ravel()
     clock = {}
 
@@ -111,9 +114,12 @@ def time_trainer(recipe, case, variant):
 
     options = {"num_train_epochs": 1, "train_sampling_strategy": "sequential", "torch_compile": variant == "compiled"}
     collator = PaddedPerBatch(tokenizer, recipe.masking.rate)
-    make_trainer(recipe, model, examples(data, indices), collator, Timer(), **options).train()
-    lengths = data.lengths(timed).reshape(-1, case.batch_size)
-    filled = lengths.sum() / (lengths.max(1).sum() * case.batch_size)
+    rows = examples(data, indices)
+    if GPU and recipe.data.join:  # One padding token in a batch would cost the Trainer its flash kernel.
+        rows = [topped_up(row, recipe.data.max_length) for row in rows]
+    make_trainer(recipe, model, rows, collator, Timer(), case.accumulation, **options).train()
+    lengths = np.reshape([len(row["input_ids"]) for row in rows[-len(timed) :]], (-1, micro_batch))
+    filled = lengths.sum() / (lengths.max(1).sum() * micro_batch)
     return lengths.sum() / np.ptp(list(clock.values())), peak_bytes(), filled
 
 

@@ -4,11 +4,11 @@ import torch
 
 from mlmkit.model import Example
 from mlmkit.model.build import new_model
-from mlmkit.model.probe import random_examples
+from mlmkit.model.probe import PACKABLE, random_examples
 from mlmkit.recipe.schema import Model
 from tests.runs import TINY
 
-PACKED = ["bert", "roberta", "xlm-roberta", "camembert", "electra", "distilbert", "albert", "modernbert"]
+PACKED = sorted(PACKABLE)
 LENGTHS = [40, 23, 23, 9, 2]
 
 

@@ -66,6 +66,8 @@ class Layout:
     multiple: int = 1
     """Packed sizes are rounded up to this, which suits matrix kernels and lets the allocator reuse blocks."""
     pinned: bool = False
+    always_mask: bool = True
+    """Give an attention mask even to a batch that has no padding."""
 
     def __call__(self, examples: Sequence[Example]) -> Batch:
         return self._pack(examples) if self.packed else self._pad(examples)
@@ -112,7 +114,9 @@ class Layout:
         real = np.arange(lengths.max()) < lengths[:, None]
         input_ids = np.full(real.shape, self.pad_id)
         input_ids[real] = np.concatenate([example.input_ids for example in examples])
-        inputs = {"input_ids": self._tensor(input_ids), "attention_mask": self._tensor(real.astype(np.int64))}
+        inputs = {"input_ids": self._tensor(input_ids)}
+        if self.always_mask or not real.all():
+            inputs["attention_mask"] = self._tensor(real.astype(np.int64))
         return Batch(inputs, *self._targets(examples, np.arange(len(examples)) * lengths.max(), real.size))
 
     def _targets(self, examples: Sequence[Example], offsets: NDArray, size: int) -> tuple[Tensor, Tensor]:

@@ -6,10 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 from transformers import (
     AutoConfig,
     AutoModelForMaskedLM,
@@ -20,6 +18,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED_LM_TYPES
 
 from mlmkit.errors import MlmkitError
+from mlmkit.model.priming import prime
 from mlmkit.model.structure import first_position
 from mlmkit.recipe.schema import Model
 from mlmkit.words import vocabulary_size
@@ -56,7 +55,7 @@ def load_model(name: str | Path, changes: dict[str, Any] | None = None, new_head
 
 
 def new_model(settings: Model, tokenizer: PreTrainedTokenizerBase, max_length: int) -> PreTrainedModel:
-    """A model with random weights, whose vocabulary, special ids and positions fit the arguments."""
+    """An untrained model, whose vocabulary, special ids and positions fit the arguments."""
     values = {"vocab_size": vocabulary_size(tokenizer)} | settings.config
     if values["vocab_size"] < vocabulary_size(tokenizer):
         raise MlmkitError(
@@ -66,6 +65,10 @@ def new_model(settings: Model, tokenizer: PreTrainedTokenizerBase, max_length: i
         config = _read_config(settings.config_from, values, settings.type)
     else:
         config = _make_config(str(settings.type), {}, values)
+    if settings.init == "primed":
+        if config.model_type != "modernbert" or not values.get("attention_bias", True):
+            raise MlmkitError("model.init=primed needs a modernbert with attention biases; set model.init=stock")
+        config.attention_bias = True
     for key, token_id in _special_ids(tokenizer).items():
         if hasattr(config, key):
             setattr(config, key, token_id)
@@ -77,16 +80,10 @@ def new_model(settings: Model, tokenizer: PreTrainedTokenizerBase, max_length: i
             with torch.device("meta"):
                 offset = first_position(AutoModelForMaskedLM.from_config(config))
             config.max_position_embeddings = max(stated, max_length + offset)
-        return AutoModelForMaskedLM.from_config(config, dtype=torch.float32)
-
-
-def start_at_frequencies(model: PreTrainedModel, token_counts: NDArray[np.int64]) -> None:
-    """Set the output bias to the log frequencies, which a new model would spend its first steps learning."""
-    bias = getattr(model.get_output_embeddings(), "bias", None)
-    if bias is not None and len(bias) >= len(token_counts):
-        log_counts = np.log1p(np.pad(token_counts, (0, len(bias) - len(token_counts))))
-        with torch.no_grad():
-            bias.copy_(torch.from_numpy(log_counts - log_counts.mean()))
+        model = AutoModelForMaskedLM.from_config(config, dtype=torch.float32)
+        if settings.init == "primed":
+            prime(model)
+    return model
 
 
 def _special_ids(tokenizer: PreTrainedTokenizerBase) -> dict[str, int | None]:

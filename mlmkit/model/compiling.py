@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.fx.experimental import _config as shapes
 
 from mlmkit.model.forward import Compiler
 
@@ -18,6 +19,8 @@ def layer_compiler(**arguments: Any) -> Compiler:
     config.recompile_limit = max(config.recompile_limit, _GRAPHS_A_FUNCTION)
     # It splits graphs at DDP's buckets, which a graph for each layer has already done.
     config.optimize_ddp = False
+    # Otherwise two sizes that happen to be equal in the first batch are taken to be so in all.
+    shapes.use_duck_shape = False
     if "backend" not in arguments and _ANY_SIZE in torch._inductor.list_options():
         arguments["options"] = {_ANY_SIZE: True}
     return partial(torch.compile, dynamic=True, **arguments)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from enum import Enum
 from functools import partial
 from types import MethodType
@@ -19,6 +20,7 @@ from mlmkit.model.dropout import CpuDropout
 from mlmkit.model.head import FusedHead, loss_and_slope
 from mlmkit.model.last_layer import LAST_LAYERS
 from mlmkit.model.linear import PREFER_ONEDNN, OneDnnLinear
+from mlmkit.model.padding import PADDED
 from mlmkit.model.structure import final_projection, first_position, layers
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -59,6 +61,9 @@ class MaskedLM(nn.Module):
             self.network.set_submodule(name, nn.Identity())
         if packed:
             self.network.config._attn_implementation = FLASH if on_gpu else GROUPED
+        elif model._supports_attention_backend and model.config._attn_implementation == "sdpa":
+            self.network.config._attn_implementation = PADDED
+            self.layout = replace(self.layout, always_mask=False)
         if packed and (last_layer := LAST_LAYERS.get(model.config.model_type)):
             layer: Any = layers(self.network)[-1]
             layer.forward = MethodType(last_layer, layer)

@@ -11,9 +11,9 @@ def plain(recipe: Recipe, **options: Any) -> dict[str, Any]:
     return recipe.model_dump(mode="json", fallback=lambda value: f"<{type(value).__name__} object>", **options)
 
 
-def flatten(recipe: Recipe) -> dict[str, Any]:
+def flatten(recipe: Recipe, **options: Any) -> dict[str, Any]:
     """The recipe's values by dotted key."""
-    flat, sections = {}, [("", plain(recipe))]
+    flat, sections = {}, [("", plain(recipe, **options))]
     for prefix, section in sections:
         for key, value in section.items():
             if isinstance(value, dict):

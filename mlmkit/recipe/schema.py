@@ -19,7 +19,11 @@ BATCH_KEYS = ("batch_size", "batch_tokens", "batch_size_per_rank")
 
 # By section: a key that an override or an extending recipe sets, and the inherited keys that it replaces.
 ALTERNATIVES: dict[str, dict[str, tuple[str, ...]]] = {
-    "model": {"pretrained": ("type", "config_from", "config"), "type": ("pretrained",), "config_from": ("pretrained",)},
+    "model": {
+        "pretrained": ("type", "config_from", "config", "init"),
+        "type": ("pretrained",),
+        "config_from": ("pretrained",),
+    },
     "tokenizer": {"pretrained": ("train",), "train": ("pretrained", "extend")},
     "masking.spans": {"geometric": ("weights",), "weights": ("geometric",)},
     "training": dict.fromkeys(LENGTH_KEYS, LENGTH_KEYS) | dict.fromkeys(BATCH_KEYS, BATCH_KEYS),
@@ -103,6 +107,8 @@ class Model(Section):
     """From scratch: a hub name, a folder or a `config.json` whose architecture to take."""
     config: dict[str, Any] = {}
     """Values for the transformers config, such as `hidden_size`."""
+    init: Literal["stock", "primed"] = "stock"
+    """From scratch: `primed` starts a ModernBERT with its attention aimed at the neighbouring tokens."""
     new_head: bool = False
     """Accept a pretrained model that has no masked-LM head, and train one from random weights."""
 
@@ -112,6 +118,8 @@ class Model(Section):
         self._at_most_one("pretrained", "config_from")
         if not (self.pretrained or self.type or self.config_from):
             raise ValueError("give model.pretrained to continue a model, or model.type to start one")
+        if self.pretrained and self.init != "stock":
+            raise ValueError("init is for a model from scratch, but pretrained brings its own weights")
         return self
 
 

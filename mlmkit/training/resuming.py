@@ -96,9 +96,11 @@ def continued(recipe: Recipe, past: Past, corpus: Corpus) -> tuple[Recipe, Origi
 
 def _differences(recipe: Recipe, origin: Origin) -> list[str]:
     now = flatten(recipe)
+    # A key that is newer than the run agrees with it while it has its default.
+    keys = origin.asked.keys() | flatten(recipe, exclude_defaults=True).keys()
     return [
         f"{key} was {origin.asked.get(key)}, and is now {now.get(key)}"
-        for key in sorted(now.keys() | origin.asked.keys())
+        for key in sorted(keys)
         if not any(key == free or key.startswith(f"{free}.") for free in _FREE)
         and now.get(key) not in (origin.asked.get(key), origin.resolved.get(key))
     ]

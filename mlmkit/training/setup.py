@@ -11,9 +11,10 @@ from mlmkit.corpus import Corpus, prepare
 from mlmkit.errors import MlmkitError
 from mlmkit.masking import Masker
 from mlmkit.model import MaskedLM, choose_path
-from mlmkit.model.build import load_model, new_model, start_at_frequencies
+from mlmkit.model.build import load_model, new_model
 from mlmkit.model.fit import fit_tokenizer, require_positions
 from mlmkit.model.memory import fitting_tokens
+from mlmkit.model.priming import start_at_frequencies
 from mlmkit.recipe import Recipe
 from mlmkit.training.feed import Feed
 from mlmkit.training.observer import Observer

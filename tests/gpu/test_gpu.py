@@ -44,6 +44,19 @@ def test_the_kernel_honours_the_window_and_dropout(reach):
     torch.testing.assert_close(dropped.view(copies, length, 2, 16).mean(0), exact[:length], atol=0.07, rtol=0)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_activation_checkpointing_replays_the_dropout(compiled, small_tokenizer):
+    torch.compiler.reset()
+    model, results = tiny_model("bert", small_tokenizer).cuda(), []
+    lm = choose_path(model, small_tokenizer, torch.bfloat16, 64).train()
+    for checkpointed, seed in ((False, 1), (True, 1), (True, 2)):
+        lm.wrap_layers(checkpointed, layer_compiler() if compiled else None)
+        torch.manual_seed(seed)
+        results.append(with_gradients(our_loss(lm, some_examples(small_tokenizer)), model))
+    kept, replayed, redrawn = results
+    assert (replayed - kept).norm() < 0.1 * (redrawn - kept).norm()
+
+
 def test_fp32_takes_padded_batches(tiny):
     assert train(tiny("run", "training.precision=fp32"))["path"] == "padded"
 

@@ -1,17 +1,24 @@
 """What can be known of the CUDA path without a GPU: its code runs here on a stand-in for the one kernel."""
 
 import dataclasses
+import sys
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mlmkit.model import MaskedLM, Path, layers
 from mlmkit.model.attention import FLASH, flash_attention
 from mlmkit.model.batch import Spans
 from mlmkit.model.compiling import layer_compiler
+from mlmkit.recipe.schema import Optimizer
+from mlmkit.training.feed import Step
+from mlmkit.training.ranks import Ranks
+from mlmkit.training.update import Updater
 from tests.models import PACKED, our_loss, some_examples, stock_loss, tiny_model, with_gradients
+from tests.runs import finish, start
 
 
 def reference(query, key, value, query_bounds, key_bounds, scale, left, right):
@@ -58,10 +65,12 @@ def kernel_calls():
         yield calls
 
 
-def as_on_a_gpu(model, tokenizer, dtype=torch.float32):
-    lm = MaskedLM(model, Path.PACKED, dtype, tokenizer.pad_token_id)
-    lm.network.config._attn_implementation = FLASH
+def as_on_a_gpu(model, tokenizer, dtype=torch.float32, path=Path.PACKED):
+    lm = MaskedLM(model, path, dtype, tokenizer.pad_token_id)
+    if path is Path.PACKED:
+        lm.network.config._attn_implementation = FLASH
     lm.layout = dataclasses.replace(lm.layout, multiple=64)
+    vars(lm.network.get_input_embeddings()).pop("forward", None)  # The CPU's sparse lookup.
     for module in lm.modules():
         if isinstance(module, torch.nn.Dropout):
             module.__class__ = torch.nn.Dropout
@@ -94,11 +103,47 @@ def test_it_compiles_without_breaks_and_never_again(kind, checkpointed, small_to
     lm = as_on_a_gpu(tiny_model(kind, small_tokenizer), small_tokenizer, torch.bfloat16).train()
     counter = CompileCounterWithBackend("aot_eager")
     lm.wrap_layers(checkpointed, layer_compiler(backend=counter, fullgraph=True))
-    our_loss(lm, some_examples(small_tokenizer)).backward()
+    # With their filler, these have as many bounds as a head has coordinates.
+    our_loss(lm, some_examples(small_tokenizer, [9] * 14)).backward()
     graphs = counter.frame_count
     for lengths in ([64] * 8, [64, 3], [5] * 90, [33, 31, 30, 64, 7]):
         our_loss(lm, some_examples(small_tokenizer, lengths)).backward()
     assert counter.frame_count == graphs > len(layers(lm.network))  # No two of these layers share a graph.
+
+
+class Reads(TorchDispatchMode):
+    """Notes the operators that would make the host wait for a GPU: their result, or its shape, is in the data."""
+
+    def __init__(self):
+        super().__init__()
+        self.operators = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags):
+            by_positions = operator is torch.ops.aten.index.Tensor and all(
+                index is None or index.dtype != torch.bool for index in arguments[1]
+            )
+            self.operators += [] if by_positions else [operator]
+        return operator(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("path", [Path.PACKED, Path.SPARSE])
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert", "eurobert"])
+def test_an_update_reads_no_value_back(kind, path, small_tokenizer, kernel_calls):
+    model = tiny_model(kind, small_tokenizer)
+    lm = as_on_a_gpu(model, small_tokenizer, torch.bfloat16, path)
+    batches = [lm.layout(some_examples(small_tokenizer, lengths)) for lengths in ([40, 9, 2], [16, 16])]
+    with Ranks() as ranks, Reads() as reads:
+        loss, _ = Updater(model, lm, Optimizer(name="muon"), ranks, seed=0)(Step(1, batches, 20, 83), 20, 1e-3)
+        assert not reads.operators
+        assert loss.item() > 0 and len(reads.operators) == 1
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="a CPU build of torch cannot index fake CUDA tensors")
+@pytest.mark.parametrize(("kind", "layer_count"), [("bert", 2), ("roberta", 2), ("modernbert", 3)])
+def test_the_whole_forward_pass_traces_on_fake_cuda_tensors(kind, layer_count, small_tokenizer_folder):
+    output = finish(start(sys.executable, "-m", "tests.fake_cuda", kind, small_tokenizer_folder))
+    assert f"a torch.float32 loss on cuda:0, through {layer_count} graphs with flash attention" in output
 
 
 def test_the_kernel_call_traces_on_fake_cuda_tensors():

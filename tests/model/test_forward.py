@@ -8,11 +8,11 @@ from mlmkit.model.batch import Spans
 from mlmkit.model.dropout import CpuDropout
 from mlmkit.model.head import FusedHead
 from mlmkit.model.memory import fitting_tokens
-from tests.models import PACKED, our_loss, some_examples, stock_loss, tiny_model, with_gradients
+from tests.models import LENGTHS, PACKED, our_loss, some_examples, stock_loss, tiny_model, with_gradients
 
 
-def error_against_stock(lm, model, tokenizer):
-    examples = some_examples(tokenizer)
+def error_against_stock(lm, model, tokenizer, lengths=LENGTHS):
+    examples = some_examples(tokenizer, lengths)
     ours = with_gradients(our_loss(lm.eval(), examples), model)
     return (ours - with_gradients(stock_loss(model, examples, tokenizer.pad_token_id), model)).abs().max()
 
@@ -27,7 +27,7 @@ def leaky(monkeypatch):
     monkeypatch.setattr(attention, "_groups", one_group)
 
 
-@pytest.mark.parametrize("kind", sorted(probe.PACKABLE))
+@pytest.mark.parametrize("kind", PACKED)
 def test_packed_loss_and_gradients_equal_the_stock_models(kind, small_tokenizer):
     model = tiny_model(kind, small_tokenizer)
     lm = choose_path(model, small_tokenizer, torch.float32, 64)
@@ -50,6 +50,14 @@ def test_other_types_are_padded_with_logits_only_at_the_targets(kind, small_toke
     lm = choose_path(model, small_tokenizer, torch.float32, 64)
     assert lm.path is Path.SPARSE
     assert error_against_stock(lm, model, small_tokenizer) < 1e-4
+
+
+@pytest.mark.parametrize("lengths", [[40, 23, 9], [24, 24, 24]])
+@pytest.mark.parametrize("kind", ["bert", "modernbert", "esm"])
+def test_padded_attention_is_the_stock_one_with_and_without_padding(kind, lengths, small_tokenizer):
+    model = tiny_model(kind, small_tokenizer)
+    lm = MaskedLM(model, Path.SPARSE, torch.float32, small_tokenizer.pad_token_id)
+    assert error_against_stock(lm, model, small_tokenizer, lengths) < 1e-4
 
 
 def test_a_head_that_adds_its_own_bias_is_sparse_but_not_fused(small_tokenizer):

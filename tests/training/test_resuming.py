@@ -199,6 +199,12 @@ def test_a_run_stored_in_format_1_resumes(tmp_path, monkeypatch):
     )
 
 
+def test_a_key_that_is_newer_than_a_stored_run_must_have_its_default(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "stored"))
+    with pytest.raises(MlmkitError, match=r"model\.init was None, and is now primed"):
+        train(load_recipe("run/recipe.yaml", ["model.init=primed"]))
+
+
 def test_a_stale_stop_file_does_not_block_a_first_launch(tiny):
     tiny().output_dir.mkdir()
     (tiny().output_dir / "STOP").touch()

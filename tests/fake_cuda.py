@@ -1,0 +1,40 @@
+"""Trace a model's forward pass on fake CUDA tensors: `python -m tests.fake_cuda TYPE TOKENIZER`.
+
+It gets a process to itself, because faking a device changes torch for good.
+Autograd needs a real device, so the backward pass is not traced here.
+"""
+
+import gc
+import os
+import sys
+
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+
+from mlmkit.model import Layout, MaskedLM, Path
+from mlmkit.model.compiling import layer_compiler
+from mlmkit.vocab import load_tokenizer
+from tests.models import some_examples, tiny_model
+
+
+def trace(kind, tokenizer):
+    # Without these, autocast turns itself off.
+    torch.cuda.amp.common.amp_definitely_not_available = lambda: False
+    torch.cuda.is_bf16_supported = lambda: True
+    template, counter = tiny_model(kind, tokenizer), CompileCounterWithBackend("eager")
+    batch = Layout(True, tokenizer.pad_token_id, multiple=64)(some_examples(tokenizer))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        with torch.device("cuda"):
+            model = type(template)(template.config)
+        lm = MaskedLM(model, Path.PACKED, torch.bfloat16, tokenizer.pad_token_id).train()
+        lm.wrap_layers(False, layer_compiler(backend=counter, fullgraph=True))
+        loss = lm(batch.to(lm.device))
+    kernels = sum("_flash_attention_forward" in graph.code for graph in counter.graphs)
+    return f"a {loss.dtype} loss on {loss.device}, through {kernels} graphs with flash attention"
+
+
+if __name__ == "__main__":
+    gc.disable()  # torch 2.11 crashes when it collects what the trace leaves.
+    print(trace(sys.argv[1], load_tokenizer(sys.argv[2])), flush=True)
+    os._exit(0)

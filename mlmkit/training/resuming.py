@@ -10,7 +10,7 @@ from mlmkit.recipe import Recipe
 from mlmkit.recipe.dump import flatten
 from mlmkit.recipe.schema import LENGTH_KEYS
 from mlmkit.training.checkpoints import Checkpoint, Checkpoints
-from mlmkit.training.folder import CHECKPOINTS, RunFolder
+from mlmkit.training.folder import CHECKPOINTS, RECIPE, RunFolder
 from mlmkit.training.plan import Plan, plan_run, resolved
 from mlmkit.training.state import Origin
 
@@ -56,7 +56,10 @@ def find_past(folder: RunFolder, recipe: Recipe, overwrite: bool) -> Past | None
             return None
     origin = checkpoint.origin if checkpoint else record.origin
     if differences := _differences(recipe, origin):
-        raise MlmkitError(f"{folder.path} holds a different run: {'; '.join(differences)}. Choose another output_dir")
+        raise MlmkitError(
+            f"{folder.path} holds a different run: {'; '.join(differences)}. "
+            f"Choose another output_dir, or go on with that run from its own recipe, {folder.path / RECIPE}"
+        )
     finished = record.results and not _length_changed(recipe, origin)
     if not (finished or checkpoint):
         raise MlmkitError(f"{folder.path} holds a model, but no checkpoint to go on from. Choose another output_dir")

@@ -7,7 +7,7 @@ import pytest
 
 from mlmkit import MlmkitError, load_recipe, train
 from mlmkit.training import checkpoints, loop
-from tests.runs import ROOT, At, curve, metrics, same_weights, snapshot, stop_at
+from tests.runs import ROOT, TINY, At, curve, metrics, same_weights, snapshot, stop_at
 
 
 def stopped(recipe, step):
@@ -203,6 +203,16 @@ def test_a_key_that_is_newer_than_a_stored_run_must_have_its_default(tmp_path, m
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "stored"))
     with pytest.raises(MlmkitError, match=r"model\.init was None, and is now primed"):
         train(load_recipe("run/recipe.yaml", ["model.init=primed"]))
+
+
+def test_a_run_goes_on_from_its_own_recipe_after_the_one_it_extends_has_changed(prose, tmp_path):
+    values = {"output_dir": str(tmp_path), "data": {"train": str(prose), "max_length": 32}, "model.config": TINY}
+    values |= {"tokenizer.train.vocab_size": 500, "training": {"steps": 4, "batch_tokens": 256}}
+    earlier = load_recipe("fast", values, ["model.init=stock", "model.config.local_attention=32"])
+    train(earlier, observer=stop_at(2, earlier))
+    with pytest.raises(MlmkitError, match=r"model\.init was stock.*its own recipe, .*recipe\.yaml"):
+        train(load_recipe("fast", values))
+    assert train(tmp_path / "recipe.yaml")["finished"]
 
 
 def test_a_stale_stop_file_does_not_block_a_first_launch(tiny):

@@ -119,7 +119,9 @@ class Model(Section):
         if not (self.pretrained or self.type or self.config_from):
             raise ValueError("give model.pretrained to continue a model, or model.type to start one")
         if self.pretrained and self.init != "stock":
-            raise ValueError("init is for a model from scratch, but pretrained brings its own weights")
+            raise ValueError("model.init is for a model from scratch; leave it out with model.pretrained")
+        if self.init == "primed" and self.type not in (None, "modernbert"):
+            raise ValueError(f"model.init=primed is for modernbert; set model.init=stock for {self.type}")
         return self
 
 

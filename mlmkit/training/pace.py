@@ -34,12 +34,12 @@ def compile_if_it_pays(setup: Setup, steps: int | None) -> None:
         return
 
     log.info("Compiling the model.")
-    lm.wrap_layers(training.activation_checkpointing, layer_compiler())
     # Kernels are tuned to the first batch that they see, so it has the size of a real one.
     length = setup.recipe.data.max_length
     count = max(2, min(step_tokens, setup.feed.micro_batch_tokens) // length)
     batch = lm.layout(random_examples(setup.tokenizer, [length] * (count - 1) + [length // 2])).to(lm.device)
     try:
+        lm.wrap_layers(training.activation_checkpointing, layer_compiler())
         lm.train()(batch).backward()
         if training.eval_every:
             with evaluating(lm):

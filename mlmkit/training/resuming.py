@@ -1,6 +1,7 @@
 """Whether a launch continues what its output folder holds."""
 
 import logging
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +47,8 @@ def find_past(folder: RunFolder, recipe: Recipe, overwrite: bool) -> Past | None
     if record is None:
         folder.require_free(shared=overwrite)
         return None
-    if overwrite and (reasons := ["it has finished"] if record.results else _differences(recipe, record.origin)):
+    may_replace = overwrite and (record.results or record.origin.replaceable)
+    if may_replace and (reasons := ["it has finished"] if record.results else _differences(recipe, record.origin)):
         log.info("The run in %s will be replaced: %s.", folder.path, "; ".join(reasons))
         return None
     checkpoint = None
@@ -56,9 +58,11 @@ def find_past(folder: RunFolder, recipe: Recipe, overwrite: bool) -> Past | None
             return None
     origin = checkpoint.origin if checkpoint else record.origin
     if differences := _differences(recipe, origin):
+        kept = f" --overwrite spares it, as mlmkit {origin.release} left it unfinished." if overwrite else ""
+        command = shlex.join(["mlmkit", "train", str(folder.path / RECIPE), f"output_dir={folder.path}"])
         raise MlmkitError(
-            f"{folder.path} holds a different run: {'; '.join(differences)}. "
-            f"Choose another output_dir, or go on with that run from its own recipe, {folder.path / RECIPE}"
+            f"{folder.path} holds a different run: {'; '.join(differences)}.{kept} "
+            f"Choose another output_dir, or go on with that run: {command}"
         )
     finished = record.results and not _length_changed(recipe, origin)
     if not (finished or checkpoint):

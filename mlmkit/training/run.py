@@ -26,6 +26,7 @@ from mlmkit.training.setup import Setup, set_up
 from mlmkit.training.state import Origin, Progress
 from mlmkit.training.stopping import StopRequests
 from mlmkit.training.update import Updater
+from mlmkit.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ def _take_up(
             setup.recipe, origin = continued(recipe, past, setup.corpus)
             return setup, replace(past, origin=origin)
         except MlmkitError:
-            if not overwrite:
+            if not (overwrite and past.origin.replaceable):
                 raise
             log.info("The run in %s will be replaced: its text or its length differs.", folder.path)
     return set_up(recipe, ranks, observer), None
@@ -120,6 +121,7 @@ def _planned(setup: Setup, past: Past | None) -> tuple[Updater, Origin, Progress
         plan=plan,
         corpus_digest=setup.corpus.digest,
         corpus_tokens=data.tokens,
+        release=VERSION,
     )
     return updater, origin, Progress()
 

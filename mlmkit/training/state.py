@@ -7,6 +7,7 @@ import pydantic
 
 from mlmkit.errors import MlmkitError
 from mlmkit.training.plan import Plan
+from mlmkit.version import VERSION
 
 RUN_FORMAT = 1
 
@@ -24,6 +25,13 @@ class Origin(pydantic.BaseModel):
     plan: Plan
     corpus_digest: str
     corpus_tokens: int
+    release: str = "0.1.0"
+    """The mlmkit that began the run. Only the first did not record itself."""
+
+    @property
+    def replaceable(self) -> bool:
+        """Whether a difference from this run is surely the user's doing: recipes and defaults change with releases."""
+        return self.release == VERSION
 
 
 class Progress(pydantic.BaseModel):

@@ -128,7 +128,7 @@ class Reads(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("path", [Path.PACKED, Path.SPARSE])
-@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "modernbert", "eurobert"])
+@pytest.mark.parametrize("kind", PACKED)
 def test_an_update_reads_no_value_back(kind, path, small_tokenizer, kernel_calls):
     model = tiny_model(kind, small_tokenizer)
     lm = as_on_a_gpu(model, small_tokenizer, torch.bfloat16, path)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import AutoModelForMaskedLM
+from transformers import AutoModelForMaskedLM, BertConfig
 
 from mlmkit import MlmkitError, load_recipe, train
 from mlmkit.model import Path, choose_path
@@ -54,10 +54,16 @@ def test_priming_lowers_the_loss_of_a_short_run(tiny):
     assert ours < stock - 0.15
 
 
-@pytest.mark.parametrize("settings", [{"type": "bert"}, {"type": "modernbert", "config": {"attention_bias": False}}])
-def test_a_model_that_cannot_be_primed_is_refused(settings, small_tokenizer):
-    with pytest.raises(MlmkitError, match="needs a modernbert with attention biases"):
-        new_model(Model(init="primed", **settings), small_tokenizer, 64)
+def test_a_model_that_cannot_be_primed_is_refused(small_tokenizer, tmp_path):
+    BertConfig().save_pretrained(tmp_path)
+    for settings in ({"config_from": str(tmp_path)}, {"type": "modernbert", "config": {"attention_bias": False}}):
+        with pytest.raises(MlmkitError, match="needs a modernbert with attention biases"):
+            new_model(Model(init="primed", **settings), small_tokenizer, 64)
+
+
+def test_another_type_is_refused_before_a_tokenizer_is_trained():
+    with pytest.raises(MlmkitError, match=r"set model\.init=stock for bert"):
+        load_recipe("fast", ["model.type=bert", "data.train=text.txt"])
 
 
 def test_pretrained_weights_are_never_primed():

@@ -1,12 +1,15 @@
 import errno
 import json
+import shlex
 import shutil
 import signal
+from importlib.metadata import version
 
 import pytest
 
 from mlmkit import MlmkitError, load_recipe, train
 from mlmkit.training import checkpoints, loop
+from mlmkit.training.folder import RunFolder
 from tests.runs import ROOT, TINY, At, curve, metrics, same_weights, snapshot, stop_at
 
 
@@ -202,17 +205,32 @@ def test_a_run_stored_in_format_1_resumes(tmp_path, monkeypatch):
 def test_a_key_that_is_newer_than_a_stored_run_must_have_its_default(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "stored"))
     with pytest.raises(MlmkitError, match=r"model\.init was None, and is now primed"):
-        train(load_recipe("run/recipe.yaml", ["model.init=primed"]))
+        train(load_recipe("run/recipe.yaml", ["model.type=modernbert", "model.init=primed"]))
 
 
 def test_a_run_goes_on_from_its_own_recipe_after_the_one_it_extends_has_changed(prose, tmp_path):
-    values = {"output_dir": str(tmp_path), "data": {"train": str(prose), "max_length": 32}, "model.config": TINY}
+    values = {"data": {"train": str(prose), "max_length": 32}, "model.config": TINY}
     values |= {"tokenizer.train.vocab_size": 500, "training": {"steps": 4, "batch_tokens": 256}}
-    earlier = load_recipe("fast", values, ["model.init=stock", "model.config.local_attention=32"])
-    train(earlier, observer=stop_at(2, earlier))
-    with pytest.raises(MlmkitError, match=r"model\.init was stock.*its own recipe, .*recipe\.yaml"):
-        train(load_recipe("fast", values))
-    assert train(tmp_path / "recipe.yaml")["finished"]
+    earlier = load_recipe("fast", values, [f"output_dir={tmp_path / 'run'}", "model.init=stock"])
+    moved = stopped(earlier, 2).output_dir.rename(tmp_path / "moved run")
+    with pytest.raises(MlmkitError, match=r"model\.init was stock") as refusal:
+        train(load_recipe("fast", values, {"output_dir": str(moved)}))
+    _, _, name, *overrides = shlex.split(str(refusal.value).partition("go on with that run: ")[2])
+    assert train(load_recipe(name, overrides))["finished"]
+    assert curve(moved) and not earlier.output_dir.exists()
+
+
+@pytest.mark.parametrize("change", ["optimizer.weight_decay=0.5", "training.steps=1", "data.train=longer.txt"])
+def test_overwriting_spares_what_another_release_left_unfinished(change, tmp_path, monkeypatch):
+    monkeypatch.chdir(stored := shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "stored"))
+    (stored / "longer.txt").write_text((stored / "text.txt").read_text() + "\n\nOne more paragraph.")
+    before, changed = snapshot(stored / "run"), load_recipe("run/recipe.yaml", [change])
+    with pytest.raises(MlmkitError, match=r"run holds a (different )?run"):
+        train(changed, overwrite=True)
+    assert snapshot(stored / "run") == before
+    assert train("run/recipe.yaml", overwrite=True)["finished"]
+    train(changed, overwrite=True)
+    assert RunFolder(stored / "run").record().origin.release == version("mlmkit")
 
 
 def test_a_stale_stop_file_does_not_block_a_first_launch(tiny):

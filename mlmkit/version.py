@@ -1,0 +1,3 @@
+"""This release's number, which is also known where mlmkit runs from a checkout."""
+
+VERSION = "0.2.0"

@@ -2,8 +2,8 @@
 #
 #   mlmkit train fast data.train=corpus/ training.duration=4h
 #
-# Each choice was measured on a 4-layer model on a CPU (docs/performance.md). The size, batch and rate here are
-# scaled up from those, and have not been tuned on a GPU.
+# It was tuned with a 4-layer model on a CPU (docs/performance.md). The size, batch and rate here are scaled up
+# from those, and have not been tuned on a GPU.
 version: 1
 model:
   type: modernbert

@@ -29,6 +29,8 @@ SIZE = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
 MODERNBERT = {"type": "modernbert", "config": SIZE | {"intermediate_size": 704}}
 BERT = {"type": "bert", "config": SIZE | {"intermediate_size": 1024}}
 SCALED_DOWN = {"model": MODERNBERT, "model.config.initializer_range": 0.05, "training.batch_tokens": 3072}
+# Only a logged step records its time, which each evaluation needs for the plot.
+CADENCE = {"training.log_every": 20, "training.eval_every": 20}
 WARMUP = 0.06
 EVALUATIONS = 8
 
@@ -36,8 +38,8 @@ EVALUATIONS = 8
 def run_mlmkit(recipe):
     train(recipe)
     lines = read_metrics(recipe.output_dir / "metrics.jsonl")
-    seconds = {line["step"]: line["seconds"] for line in lines if "seconds" in line}
-    curve = [(seconds.get(line["step"], 0), line["eval_loss"]) for line in lines if "eval_loss" in line]
+    seconds = {0: 0.0} | {line["step"]: line["seconds"] for line in lines if "seconds" in line}
+    curve = [(seconds[line["step"]], line["eval_loss"]) for line in lines if "eval_loss" in line]
     return curve, sum(weight.numel() for weight in ingredients(recipe)[2].parameters())
 
 
@@ -86,7 +88,7 @@ def plot(curves, target):
     # The first steps of a random model would squeeze the rest.
     axes.set_ylim(top=max(curve[1][1] for curve in curves.values()) + 0.3)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False, fontsize=8)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=8)
     figure.savefig(target, dpi=130)
 
 
@@ -106,8 +108,8 @@ def main():
 
     # A duration is met by an estimate, so mlmkit asks for a little less than its share.
     contenders = [
-        ("mlmkit, half the time", run_mlmkit, "fast", SCALED_DOWN | {"training.eval_every": 125}, 0.47),
-        ("mlmkit, a quarter", run_mlmkit, "fast", SCALED_DOWN | {"training.eval_every": 75}, 0.235),
+        ("mlmkit, half the time", run_mlmkit, "fast", SCALED_DOWN | CADENCE, 0.47),
+        ("mlmkit, a quarter", run_mlmkit, "fast", SCALED_DOWN | CADENCE, 0.235),
         *(peer(MODERNBERT, rate) for rate in options.rates),
         *(peer(BERT, rate) for rate in options.bert_rates),
     ]

@@ -48,10 +48,12 @@ def mask(
 
     from mlmkit.masking import Masker
     from mlmkit.run import recipe_tokenizer
+    from mlmkit.run.sizing import sized_for_this_machine
 
     options = {"masking.unit": unit, "masking.rate": rate, "seed": seed}
     changes = [f"{key}={value}" for key, value in options.items() if value is not None] + (overrides or [])
     recipe, shown = _recipe_and_documents(subject, tokenizer_name, changes, documents)
+    recipe = sized_for_this_machine(recipe, may_prepare=False)
     tokenizer = recipe_tokenizer(recipe)
     terms, phrases = _terms_and_phrases(recipe, tokenizer)
     ids, starts, bounds = _words(recipe, tokenizer, shown)

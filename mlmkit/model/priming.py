@@ -9,11 +9,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from mlmkit.model.contexts import ContextVectors
+
 # How far an attention logit falls one position to either side of a head's aim.
 _SHARPNESS = 1.5
 # Rotary pairs that turn more slowly than this, in radians a position, stay free to match content.
 _SLOWEST_TURN = 0.02
 _OUTPUT_GAIN = 3
+# Counted embeddings start this many times as long as random ones, or the first updates would wash them out.
+_EMBEDDING_GAIN = 3
 
 
 def start_at_frequencies(model: PreTrainedModel, token_counts: NDArray[np.int64]) -> None:
@@ -46,6 +50,16 @@ def prime(model: Any) -> None:
     nn.init.eye_(model.head.dense.weight)
 
 
+@torch.no_grad()
+def prime_embeddings(model: Any, counted: ContextVectors) -> None:
+    """Give a new ModernBERT's tokens the likenesses that it would take many epochs to learn for the rarer ones."""
+    length = _EMBEDDING_GAIN * model.config.initializer_range * math.sqrt(model.config.hidden_size)
+    for table in {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
+        # The random part stays, to tell apart tokens whose contexts are the same.
+        table[counted.ids.to(table.device)] += length * counted.vectors.to(table.device)
+    model.head.norm.weight.div_(_EMBEDDING_GAIN)
+
+
 def _aim_at_neighbours(attention: Any, turns: Tensor) -> None:
     """Aim the heads at the offsets −1, 1, −2, 2 and so on, within the sliding window.
 
@@ -53,12 +67,12 @@ def _aim_at_neighbours(attention: Any, turns: Tensor) -> None:
     A constant query that is turned `offset` positions ahead of a constant key lines up with it at just that offset.
     """
     size, width = attention.head_dim, attention.Wqkv.in_features
-    reach = max(1, attention.config.sliding_window)
+    window = max(1, attention.config.sliding_window)
     turns = turns[turns > _SLOWEST_TURN]
     # By query, key or value; head; coordinate of the point; and point.
     weight = attention.Wqkv.weight.view(3, -1, 2, size // 2, width)[:, :, :, : len(turns)]
     query, key, _ = attention.Wqkv.bias.view(3, -1, 2, size // 2)[..., : len(turns)]
-    offsets = torch.tensor([(head // 2 % reach + 1) * (1 if head % 2 else -1) for head in range(len(query))])
+    offsets = torch.tensor([(head // 2 % window + 1) * (1 if head % 2 else -1) for head in range(len(query))])
     angles = offsets[:, None] * turns
     length = math.sqrt(_SHARPNESS * math.sqrt(size) / (1 - turns.cos()).sum())
     query.copy_(length * torch.stack([angles.cos(), angles.sin()], 1))

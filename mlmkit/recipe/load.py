@@ -10,7 +10,7 @@ import pydantic
 from mlmkit.errors import MlmkitError
 from mlmkit.recipe.dump import flatten
 from mlmkit.recipe.keys import explain, holds_text
-from mlmkit.recipe.merging import Values, dotted, laid_over, leaves
+from mlmkit.recipe.merging import Values, dotted, laid_over, leaves, with_values
 from mlmkit.recipe.phases import phase_recipes, under_overrides
 from mlmkit.recipe.schema import RECIPE_VERSION, Inherited, Recipe
 from mlmkit.recipe.syntax import parse_yaml
@@ -56,6 +56,13 @@ def given_keys(recipe: Recipe) -> set[str]:
     if (inherited := recipe._inherited.values) is None:
         return set(flatten(recipe, exclude_unset=True))
     return {key for key, value in flatten(recipe).items() if key not in inherited or inherited[key] != value}
+
+
+def with_inherited(recipe: Recipe, changes: Values) -> Recipe:
+    """A copy with these dotted keys set, which count as inherited and not as the user's."""
+    given, changed = given_keys(recipe), with_values(recipe, changes)
+    changed._inherited = Inherited(base_name(recipe), {k: v for k, v in flatten(changed).items() if k not in given})
+    return changed
 
 
 def base_name(recipe: Recipe) -> str | None:

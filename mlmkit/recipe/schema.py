@@ -31,13 +31,14 @@ TokenizerKind = Literal["wordpiece", "byte-bpe", "unigram"]
 LENGTH_KEYS = ("epochs", "steps", "tokens", "duration")
 BATCH_KEYS = ("batch_size", "batch_tokens", "batch_size_per_rank")
 SCHEDULE_KEYS = ("lr", "schedule", "warmup", "decay")
+_SHAPE_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
 
 # By section: a key that an override or an extending recipe sets, and the inherited keys that it replaces.
 ALTERNATIVES: dict[str, dict[str, tuple[str, ...]]] = {
     "model": {
-        "pretrained": ("type", "config_from", "config", "init"),
+        "pretrained": ("type", "config_from", "config", "init", "auto_size"),
         "type": ("pretrained",),
-        "config_from": ("pretrained",),
+        "config_from": ("pretrained", "auto_size"),
     },
     "tokenizer": {"pretrained": ("train",), "train": ("pretrained", "extend")},
     **{side: {"path": ("dataset",), "dataset": ("path",)} for side in ("data.train", "data.validation")},
@@ -56,7 +57,9 @@ class Model(Section):
     config: dict[str, Any] = {}
     """Values for the transformers config, such as `hidden_size`."""
     init: Literal["stock", "primed"] = "stock"
-    """From scratch: `primed` starts a ModernBERT with its attention aimed at the neighbouring tokens."""
+    """From scratch: `primed` starts a ModernBERT with counted embeddings, and its attention aimed at the neighbours."""
+    auto_size: bool = False
+    """With `type`: choose the shape, vocabulary, sequence length, batch and learning rate that you leave open."""
     new_head: bool = False
     """Accept a pretrained model that has no masked-LM head, and train one from random weights."""
     rope_theta: Positive | None = None
@@ -70,6 +73,11 @@ class Model(Section):
             raise ValueError("give model.pretrained to continue a model, or model.type to start one")
         if self.pretrained and self.init != "stock":
             raise ValueError("model.init is for a model from scratch; leave it out with model.pretrained")
+        if self.auto_size and (self.pretrained or self.config_from):
+            raise ValueError("model.auto_size chooses a new model's shape; leave it out with pretrained or config_from")
+        for key in _SHAPE_KEYS if self.auto_size else ():
+            if not (isinstance(size := self.config.get(key, 1), int | float) and 1 <= size < 2**20):
+                raise ValueError(f"model.config.{key} must be a whole number from 1 to a million")
         if self.init == "primed" and self.type not in (None, "modernbert"):
             raise ValueError(f"model.init=primed is for modernbert; set model.init=stock for {self.type}")
         return self

@@ -10,6 +10,7 @@ import torch
 from mlmkit.recipe import Recipe
 from mlmkit.recipe.phases import phase_recipes
 from mlmkit.run.setup import set_up
+from mlmkit.run.sizing import auto_sized
 from mlmkit.sources import list_files
 from mlmkit.training.observer import Observer
 from mlmkit.training.pace import time_trial
@@ -35,10 +36,11 @@ def benchmark(
 ) -> dict[str, Any]:
     """The figures that `mlmkit benchmark --json` prints, for the first phase. `seconds` is how long to time updates."""
     started = time.monotonic()
-    first, *later = phase_recipes(recipe)
-    sampled = _sampled(first)
+    observer, is_large = observer or Observer(), any(map(_is_large, phase_recipes(recipe)))
     with Ranks(cpu=cpu) as ranks:
-        setup = set_up(sampled or first, ranks, observer or Observer())
+        first, *later = phase_recipes(auto_sized(recipe, ranks, observer, may_prepare=not is_large).recipe)
+        sampled = _sampled(first) if _is_large(first) else None
+        setup = set_up(sampled or first, ranks, observer)
         data = setup.corpus.train
         setup = replace(setup, recipe=with_defaults(setup.recipe, data, ranks.count))
         training, batch_size = setup.recipe.training, setup.recipe.training.batch_size
@@ -86,15 +88,18 @@ def benchmark(
     }
 
 
-def _sampled(recipe: Recipe) -> Recipe | None:
-    """The recipe on the start of each source, or None if its whole corpus can be prepared in about a minute."""
+def _is_large(recipe: Recipe) -> bool:
+    """False if the whole corpus can be prepared in about a minute."""
+    sources = [*recipe.data.train, *recipe.data.validation]
+    size = sum(path.stat().st_size for source in sources for path in list_files(source).files)
+    return size > _MOST_BYTES or any(source.dataset is not None for source in sources)
+
+
+def _sampled(recipe: Recipe) -> Recipe:
+    """The recipe on the start of each source."""
     recipe = recipe.model_copy(update={"data": recipe.data.model_copy()})
     data = recipe.data
-    sources = [*data.train, *data.validation]
-    size = sum(path.stat().st_size for source in sources for path in list_files(source).files)
-    if size <= _MOST_BYTES and all(source.dataset is None for source in sources):
-        return None
-    share = _SAMPLE_TOKENS // len(sources)
+    share = _SAMPLE_TOKENS // (len(data.train) + len(data.validation))
     data.train, data.validation = (
         [source.model_copy(update={"max_tokens": min(share, source.max_tokens or share)}) for source in side]
         for side in (data.train, data.validation)

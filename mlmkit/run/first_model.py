@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from mlmkit.corpus import Sequences
 from mlmkit.errors import MlmkitError
 from mlmkit.model.build import has_random_head, load_model, new_model
 from mlmkit.model.calibration import calibrate_biases, new_biases
 from mlmkit.model.carried import carry_from
 from mlmkit.model.config import explained
+from mlmkit.model.contexts import context_vectors
 from mlmkit.model.fast import Example
 from mlmkit.model.fit import fit_tokenizer
 from mlmkit.model.neighbours import guessed_tokens, move_towards_neighbours
 from mlmkit.model.positions import grown_from, position_table, require_positions
-from mlmkit.model.priming import start_at_frequencies
+from mlmkit.model.priming import prime_embeddings, start_at_frequencies
 from mlmkit.model.structure import evaluating, position_limit
 from mlmkit.recipe import Recipe
 from mlmkit.run.checkpoints import STATE
@@ -28,7 +30,7 @@ from mlmkit.training.setup import Setup
 
 log = logging.getLogger(__name__)
 
-_COUNTED_TOKENS, _MEASURED_SEQUENCES = 2_000_000, 2000
+_COUNTED_TOKENS, _MEASURED_SEQUENCES = 10_000_000, 2000
 _SAMPLED_SEQUENCES, _SAMPLED_LENGTH, _SAMPLED_TARGETS = 256, 128, 512
 
 
@@ -79,14 +81,21 @@ def warn_of_idle_positions(setup: Setup) -> None:
 def start_from_corpus(setup: Setup) -> None:
     """Give the model of a new run the starting values that depend on its text."""
     model, data, counts = setup.model, setup.corpus.train, setup.corpus.token_counts
+    special_ids = setup.tokenizer.all_special_ids
     if guessed_tokens(model):
-        sequences = min(len(data), _COUNTED_TOKENS * len(data) // data.tokens)
-        sample = data.read(np.sort(data.draw(0, sequences, seed=0)))
-        move_towards_neighbours(model, sample.ids, setup.tokenizer.all_special_ids)
+        move_towards_neighbours(model, _counted_text(data), special_ids)
+    if setup.recipe.model.init == "primed":
+        width = model.config.hidden_size
+        prime_embeddings(model, setup.ranks.from_main(lambda: context_vectors(_counted_text(data), special_ids, width)))
     if not setup.recipe.model.pretrained or has_random_head(model):
         start_at_frequencies(model, counts)
     elif new_biases(model):
         calibrate_biases(model, _sampled_logits(setup), counts)
+
+
+def _counted_text(data: Sequences) -> np.ndarray:
+    sequences = min(len(data), _COUNTED_TOKENS * len(data) // data.tokens)
+    return data.read(np.sort(data.draw(0, sequences, seed=0))).ids
 
 
 def _sampled_logits(setup: Setup) -> Iterator[Tensor]:

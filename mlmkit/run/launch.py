@@ -43,7 +43,7 @@ def launch(recipe: Recipe, overwrite: bool, cpu: bool, observer: Observer) -> di
         ranks.from_main(lambda: _complete_replacement(home))
         seen = ranks.from_main(home.listing)
         decision = claim.enter_context(_decided(recipe, home, overwrite, ranks))
-        planner, tasks = Planner(recipe, decision, ranks, observer), _tasks(recipe, decision, ranks)
+        tasks, planner = _tasks(recipe, decision, ranks), Planner(recipe, decision, ranks, observer)
         # A finished run that needs nothing may lie in a folder that cannot be written.
         take_folder = cache(lambda: claim.enter_context(home.claimed(seen)))
         if decision.action is Action.NOTHING:
@@ -64,8 +64,8 @@ def dry_run(recipe: Recipe, overwrite: bool, cpu: bool, on_phase: Callable[[Read
     """
     recipe, home = _placed(recipe)
     with Ranks(cpu) as ranks, reading_once(), _decided(recipe, home, overwrite, ranks) as decision:
-        planner = Planner(recipe, decision, ranks, Observer())
         _tasks(recipe, decision, ranks)
+        planner = Planner(recipe, decision, ranks, Observer())
         if decision.action is Action.NOTHING:
             return decision, _checked_text(planner)
         ranks.from_main(home.require_writable)

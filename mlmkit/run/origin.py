@@ -65,6 +65,8 @@ class Origin(pydantic.BaseModel):
     """The bundled recipe that the others came from."""
     kept: list[str] = []
     """The keys whose default or bundled value has changed since, as the user has been told."""
+    sized: list[str] = []
+    """The keys that `model.auto_size` filled in."""
     inputs: dict[str, str] = {}
     """By the key that names it, a hash of each local model, tokenizer or checkpoint that the run began with."""
     phases: list[Phase]

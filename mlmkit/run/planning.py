@@ -30,6 +30,7 @@ from mlmkit.run.differences import (
 from mlmkit.run.inputs import text_of
 from mlmkit.run.origin import Change, Origin, Phase, Text, placed_after, same_sequences
 from mlmkit.run.setup import set_up
+from mlmkit.run.sizing import auto_sized
 from mlmkit.run.warming import with_warm_up
 from mlmkit.training.duration import last_step, plan_duration
 from mlmkit.training.feed import Feed
@@ -69,9 +70,14 @@ class Planner:
 
     def __init__(self, asked: Recipe, decision: Decision, ranks: Ranks, observer: Observer) -> None:
         self.decision, self.ranks, self.observer = decision, ranks, observer
-        self.recipe = keeping_values(asked, decision.origin) if decision.origin else asked
-        """As asked, with the values that the run keeps."""
-        self._kept = [] if self.recipe is asked else self._news(kept_values(asked, self.recipe))
+        if origin := decision.origin:
+            recipe, self._sized_keys = keeping_values(asked, origin), origin.sized
+            self._kept = self._news([d for d in kept_values(asked, recipe) if d.key not in origin.sized])
+        else:
+            recipe, self._sized_keys = auto_sized(asked, ranks, observer)
+            self._kept = []
+        self.recipe = recipe
+        """As asked, with the values that the run chose at its start, or keeps."""
         self._asked = phase_recipes(self.recipe)
         self._corpora: list[Corpus] = []
         """Kept, so that `mlmkit cache clean` spares those of later phases."""
@@ -263,6 +269,7 @@ class Planner:
                 base=base_name(recipe),
                 inputs=decision.inputs,
                 kept=self._kept,
+                sized=self._sized_keys,
                 phases=phases,
                 changes=[*(earlier.changes if earlier else ()), *changes],
             )

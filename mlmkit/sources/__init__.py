@@ -5,7 +5,7 @@ from mlmkit.sources.files import Listing, list_files
 from mlmkit.sources.identity import fingerprint
 from mlmkit.sources.names import public_names, source_name
 from mlmkit.sources.reader import Part, read_documents
-from mlmkit.sources.sample import sample_documents, sample_texts
+from mlmkit.sources.sample import guess_tokens, sample_documents, sample_texts
 from mlmkit.sources.table import read_table
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Row",
     "Unparsed",
     "fingerprint",
+    "guess_tokens",
     "list_files",
     "parsed",
     "public_names",

@@ -1,7 +1,8 @@
-"""A bounded sample of a corpus, to train a tokenizer on."""
+"""A bounded sample of a corpus, to train a tokenizer on, and a guess at its size."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from mlmkit.recipe.data import Source
 from mlmkit.sources.files import list_files
@@ -11,6 +12,7 @@ from mlmkit.sources.reader import read_documents
 from mlmkit.sources.streams import COMPRESSIONS
 
 _PACKED = ("parquet", "arrow")
+_PACKING = 3  # about how much smaller such files and compressed ones are than their text
 _CHARACTERS_A_TOKEN = 4  # `max_tokens` has to mean something before there is a tokenizer
 
 Keyed = tuple[str, str]
@@ -63,11 +65,21 @@ def _measure(source: Source, place: int, max_characters: int) -> tuple[int, Iter
     return size, kept
 
 
+def guess_tokens(source: Source) -> float:
+    """From the sizes of its files, without reading them. Infinite for a data set that has no `max_tokens`."""
+    sizes = [path.stat().st_size * (_PACKING if _is_packed(path, source) else 1) for path in list_files(source).files]
+    return min(sum(sizes) / _CHARACTERS_A_TOKEN or math.inf, source.max_tokens or math.inf)
+
+
 def _most_characters(source: Source) -> float:
     files = list_files(source).files
-    if not files or any(path.suffix.lower() in COMPRESSIONS or file_format(path, source) in _PACKED for path in files):
+    if not files or any(_is_packed(path, source) for path in files):
         return math.inf
     return sum(path.stat().st_size for path in files)
+
+
+def _is_packed(path: Path, source: Source) -> bool:
+    return path.suffix.lower() in COMPRESSIONS or file_format(path, source) in _PACKED
 
 
 def _texts(source: Source, place: int) -> Iterator[Keyed]:

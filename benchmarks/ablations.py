@@ -44,9 +44,9 @@ def parts():
 
 def sizes():
     shapes = {
-        15: [(64, 2), (128, 2), (128, 4)],
+        15: [(64, 2), (128, 2), (128, 4), (256, 2)],
         60: [(64, 2), (128, 2), (128, 4), (256, 2)],
-        240: [(128, 2), (128, 4), (192, 4)],
+        240: [(128, 4), (256, 2), (256, 4)],
     }
     return {
         f"{seconds} s, {layers} layers of {width}": [shape(width, layers), {"training.duration": seconds}]

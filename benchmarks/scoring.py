@@ -4,6 +4,7 @@ import json
 import os
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from contenders import DEVICE, ingredients, make_trainer
@@ -17,6 +18,7 @@ from mlmkit.evaluation.scoring import SEEDS, score_tasks
 from mlmkit.evaluation.tasks import read_tasks
 from mlmkit.masking import Masker
 from mlmkit.model.fast import MaskedLM
+from mlmkit.run.first_model import start_from_corpus
 from mlmkit.training.feed import Feed
 from mlmkit.training.ranks import Ranks
 
@@ -25,8 +27,16 @@ EXAMPLES, MAX_LENGTH = 200, 128
 
 
 def train_with_mlmkit(recipe):
-    results = train(recipe)
-    return {key: results[key] for key in ("seconds", "tokens", "eval_loss")}
+    counting = []
+
+    def timed(setup):
+        start = time.perf_counter()
+        start_from_corpus(setup)
+        counting.append(time.perf_counter() - start)
+
+    with patch("mlmkit.run.setup.start_from_corpus", timed):
+        results = train(recipe)
+    return {key: results[key] for key in ("seconds", "tokens", "eval_loss")} | {"counting_seconds": sum(counting)}
 
 
 def train_with_trainer(recipe):

@@ -58,9 +58,9 @@ def given_keys(recipe: Recipe) -> set[str]:
     return {key for key, value in flatten(recipe).items() if key not in inherited or inherited[key] != value}
 
 
-def with_inherited(recipe: Recipe, changes: Values) -> Recipe:
-    """A copy with these dotted keys set, which count as inherited and not as the user's."""
-    given, changed = given_keys(recipe), with_values(recipe, changes)
+def with_inherited(recipe: Recipe, changes: Values, removed: Iterable[str] = ()) -> Recipe:
+    """`with_values`, where the changes count as inherited and not as the user's."""
+    given, changed = given_keys(recipe), with_values(recipe, changes, removed)
     changed._inherited = Inherited(base_name(recipe), {k: v for k, v in flatten(changed).items() if k not in given})
     return changed
 

@@ -11,15 +11,12 @@ from mlmkit.recipe.merging import Values, are_rivals
 from mlmkit.recipe.phases import phase_recipes
 from mlmkit.recipe.schema import Recipe, TokenizerTraining
 
-# Widths and depths. With 3n + 1 layers, a ModernBERT's last layer is a global one.
-_SHAPES = (
-    *((128, 2), (128, 4), (192, 4), (256, 4), (256, 7), (384, 7)),
-    *((384, 10), (512, 13), (512, 19), (768, 16), (768, 22), (1024, 28)),
-)
+# Widths and depths. A narrower model reaches a lower loss in a minute, but scores lower on tasks.
+_SHAPES = ((256, 2), (256, 4), (256, 7), (384, 7), (384, 10), (512, 13), (512, 19), (768, 16), (768, 22), (1024, 28))
 _FEED_FORWARD = 1.5
 _HEAD_SIZE, _LEAST_HEADS = 64, 4
-# The layers have 280,000 weights for a run of a million tokens, and four times as many for each tenfold.
-_WEIGHTS, _AT_TOKENS, _GROWTH = 2.8e5, 1e6, 0.6
+# The weights in the layers, for a run of that many tokens, and the power of the tokens by which they grow.
+_WEIGHTS, _AT_TOKENS, _GROWTH = 1.1e6, 1e6, 0.45
 # Powers of two, so that a slightly different speed seldom gives another run.
 _BUDGETS = tuple(2**power for power in range(16, 45))
 # More passes over the corpus than this get no larger model, but dropout.
@@ -58,18 +55,17 @@ def _sizes(recipe: Recipe, tokens: int) -> Values:
     wanted = _WEIGHTS * (tokens / _AT_TOKENS) ** _GROWTH
     width, layers = min(_SHAPES, key=lambda s: abs(math.log(_layer_weights(*s, _FEED_FORWARD * s[0]) / wanted)))
     width, heads = _width_and_heads(recipe.model.config, width)
-    scale = 2 ** int(math.log2(width))
     values = {
         "model.config.hidden_size": width,
         "model.config.num_hidden_layers": layers,
         "model.config.num_attention_heads": heads,
         "model.config.intermediate_size": round(_FEED_FORWARD * width),
         "model.config.initializer_range": _rounded(0.8 / math.sqrt(width)),
-        "tokenizer.train.vocab_size": min(max(64 * scale, 8192), 32768),
-        "data.max_length": min(max(scale, 128), 512),
-        "data.holdout_tokens": min(max(tokens // 128, 32768), recipe.data.holdout_tokens),
+        "tokenizer.train.vocab_size": min(max(_power_of_two(2 * tokens**0.5), 8192), 32768),
+        "data.max_length": min(max(_power_of_two(2 * tokens**0.25), 128), 512),
+        "data.holdout_tokens": min(max(tokens // 128, 16384), recipe.data.holdout_tokens),
         "optimizer.lr": _rounded(4e-3 * (128 / width) ** 0.75),
-        "training.batch_tokens": 2 ** round(math.log2(3 * math.sqrt(tokens))),
+        "training.batch_tokens": _power_of_two(3 * tokens**0.5),
     }
     if not recipe.tokenizer.train:
         del values["tokenizer.train.vocab_size"]
@@ -107,6 +103,10 @@ def _tokens(phase: Recipe, flops: float, corpus: float) -> float:
 def _left_open(recipe: Recipe, values: Values) -> Values:
     given = given_keys(recipe)
     return {key: value for key, value in values.items() if not any(are_rivals(key, own) for own in given)}
+
+
+def _power_of_two(value: float) -> int:
+    return 2 ** round(math.log2(value))
 
 
 def _rounded(value: float) -> float:

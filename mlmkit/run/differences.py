@@ -9,7 +9,7 @@ from mlmkit.errors import MlmkitError
 from mlmkit.recipe import Recipe
 from mlmkit.recipe.dump import flatten
 from mlmkit.recipe.keys import is_default, is_under
-from mlmkit.recipe.load import base_name, given_keys
+from mlmkit.recipe.load import base_name, given_keys, with_inherited
 from mlmkit.recipe.merging import are_rivals, with_values
 from mlmkit.recipe.phases import phase_recipes
 from mlmkit.recipe.schema import BATCH_KEYS, LENGTH_KEYS
@@ -65,7 +65,7 @@ def keeping_values(recipe: Recipe, origin: Origin) -> Recipe:
         and not (is_under(key, FREE) or any(are_rivals(key, g) for g in given))
     ]
     try:
-        kept = with_values(recipe, {key: then[key] for key in keys if key in then}, set(keys) - then.keys())
+        kept = with_inherited(recipe, {key: then[key] for key in keys if key in then}, set(keys) - then.keys())
         phase_recipes(kept)
     except (pydantic.ValidationError, MlmkitError):
         return recipe  # They do not go with what is given now, so they count as differences.

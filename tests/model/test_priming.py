@@ -6,6 +6,9 @@ from mlmkit import MlmkitError, load_recipe, train
 from mlmkit.model.build import new_model
 from mlmkit.model.fast import ForwardPath
 from mlmkit.recipe.schema import Model
+from mlmkit.run.setup import set_up
+from mlmkit.training.observer import Observer
+from mlmkit.training.ranks import Ranks
 from tests.models import chosen
 
 
@@ -53,6 +56,17 @@ def test_priming_lowers_the_loss_of_a_short_run(tiny):
     common += "optimizer={name: muon, lr: 5e-3}", "masking.rate=0.3", "training={eval_every: 100, save_every: 0}"
     stock, ours = (train(tiny(init, *common, f"model.init={init}"))["eval_loss"] for init in ("stock", "primed"))
     assert ours < stock - 0.15
+
+
+def test_a_primed_run_starts_with_like_words_near_each_other(tiny, small_tokenizer):
+    def nearest(init):
+        recipe = tiny(init, "model.type=modernbert", f"model.init={init}", "data.train=builtin:python-docs")
+        with Ranks() as ranks:
+            table = torch.nn.functional.normalize(set_up(recipe, ranks, Observer()).model.decoder.weight)
+        return (table @ table[small_tokenizer.convert_tokens_to_ids("Ġthe")]).topk(6).indices
+
+    article = small_tokenizer.convert_tokens_to_ids("Ġa")
+    assert article in nearest("primed") and article not in nearest("stock")
 
 
 def test_a_model_that_cannot_be_primed_is_refused(small_tokenizer, tmp_path):

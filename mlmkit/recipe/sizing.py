@@ -16,7 +16,7 @@ _SHAPES = ((256, 2), (256, 4), (256, 7), (384, 7), (384, 10), (512, 13), (512, 1
 _FEED_FORWARD = 1.5
 _HEAD_SIZE, _LEAST_HEADS = 64, 4
 # The weights in the layers, for a run of that many tokens, and the power of the tokens by which they grow.
-_WEIGHTS, _AT_TOKENS, _GROWTH = 1.1e6, 1e6, 0.45
+_WEIGHTS, _AT_TOKENS, _GROWTH = 1.1e6, 8e4, 0.36
 # Powers of two, so that a slightly different speed seldom gives another run.
 _BUDGETS = tuple(2**power for power in range(16, 45))
 # More passes over the corpus than this get no larger model, but dropout.

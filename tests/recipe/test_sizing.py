@@ -79,7 +79,7 @@ def test_a_shape_that_is_no_number_is_named(value):
 
 def test_a_small_corpus_gets_a_smaller_model_with_dropout_and_its_best_step():
     plenty, scarce = chosen(flops=H100), chosen(flops=H100, corpus=1e6)
-    assert weights(scarce) < weights(plenty) / 4
+    assert weights(scarce) < weights(plenty) / 3
     assert scarce["model.config.mlp_dropout"] > 0 == plenty["model.config.mlp_dropout"]
     assert scarce["training.keep_best"] and not plenty["training.keep_best"]
     for blind in ("training.eval_every=0", "data.holdout=0"):

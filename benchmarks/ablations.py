@@ -17,7 +17,10 @@ from mlmkit import load_recipe
 
 # The learning rates that `mlmkit eval` finds for models of this size.
 TASKS = {"banking77": 3e-3, "ewt-pos": 1e-3}
-TEXT = {"data.train": str(DATA / "wikipedia"), "data.max_length": 128, "tokenizer.train.vocab_size": 8192}
+TEXT = {
+    "data": {"train": str(DATA / "wikipedia"), "max_length": 128, "holdout_tokens": 32768},
+    "tokenizer.train.vocab_size": 8192,
+}
 
 
 def shape(width, layers):
@@ -56,9 +59,9 @@ def sizes():
 
 
 def repeats():
-    """About 50 passes over a corpus of 30,000 tokens."""
-    data = {"train": {"path": TEXT["data.train"], "max_tokens": 40_000}, "holdout": 0.25}
-    common = [{"data": data, "training.tokens": 1.5e6}]
+    """About 50 passes over a corpus of 20,000 tokens."""
+    data = {"train": {"path": str(DATA / "wikipedia"), "max_tokens": 30_000}, "holdout": 0.3}
+    common = [shape(128, 2), {"data": data, "training.tokens": 1e6}]
     no_dropout = {f"model.config.{place}_dropout": 0.0 for place in ("embedding", "attention", "mlp")}
     return {
         "as chosen": common,

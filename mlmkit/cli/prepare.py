@@ -17,7 +17,7 @@ def prepare(arguments: RecipeArguments = None) -> None:
 
     with shown_progress() as observer:
         parent = recipe.training.branch_from
-        recipe = sized_for_this_machine(recipe, switches.cpu, observer)
+        recipe = sized_for_this_machine(recipe, switches.cpu, observer, may_prepare=not parent)
         tokenizer = load_tokenizer(parent) if parent else recipe_tokenizer(recipe)
         summaries = [str(read_corpus(phase, tokenizer, observer).summary) for phase in phase_recipes(recipe)]
     if is_main_process():

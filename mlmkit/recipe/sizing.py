@@ -53,7 +53,8 @@ def _layer_weights(width: int, layers: int, feed_forward: float) -> float:
 
 def _sizes(recipe: Recipe, tokens: int) -> Values:
     wanted = _WEIGHTS * (tokens / _AT_TOKENS) ** _GROWTH
-    width, layers = min(_SHAPES, key=lambda s: abs(math.log(_layer_weights(*s, _FEED_FORWARD * s[0]) / wanted)))
+    weights = {(width, layers): _layer_weights(width, layers, _FEED_FORWARD * width) for width, layers in _SHAPES}
+    width, layers = min(weights, key=lambda shape: abs(math.log(weights[shape] / wanted)))
     width, heads = _width_and_heads(recipe.model.config, width)
     values = {
         "model.config.hidden_size": width,

@@ -36,10 +36,10 @@ def benchmark(
 ) -> dict[str, Any]:
     """The figures that `mlmkit benchmark --json` prints, for the first phase. `seconds` is how long to time updates."""
     started = time.monotonic()
-    observer, is_large = observer or Observer(), any(map(_is_large, phase_recipes(recipe)))
+    observer, large = observer or Observer(), [_is_large(phase) for phase in phase_recipes(recipe)]
     with Ranks(cpu=cpu) as ranks:
-        first, *later = phase_recipes(auto_sized(recipe, ranks, observer, may_prepare=not is_large).recipe)
-        sampled = _sampled(first) if _is_large(first) else None
+        first, *later = phase_recipes(auto_sized(recipe, ranks, observer, may_prepare=not any(large)).recipe)
+        sampled = _sampled(first) if large[0] else None
         setup = set_up(sampled or first, ranks, observer)
         data = setup.corpus.train
         setup = replace(setup, recipe=with_defaults(setup.recipe, data, ranks.count))

@@ -165,7 +165,7 @@ class Training(Section):
     duration: Duration | None = None
     """The length in training time, such as `10m` or `1h30m`."""
     batch_size: Count | None = None
-    """Sequences an update, over all ranks. Default: up to 32 (256 from scratch), fewer for a small corpus."""
+    """Sequences an update, over all ranks. Default: up to 32 (256 from scratch), fewer in a short run."""
     batch_tokens: Count | None = None
     """Tokens an update on average, over all ranks."""
     batch_size_per_rank: Count | None = None

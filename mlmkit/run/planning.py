@@ -16,6 +16,7 @@ from mlmkit.recipe.dump import flatten
 from mlmkit.recipe.load import base_name, given_keys
 from mlmkit.recipe.merging import with_values
 from mlmkit.recipe.phases import phase_recipes
+from mlmkit.recipe.schema import BATCH_KEYS
 from mlmkit.run.checkpoints import Checkpoint
 from mlmkit.run.decision import Action, Decision, require_same_text, start_again
 from mlmkit.run.differences import (
@@ -146,9 +147,11 @@ class Planner:
             return then.model_copy(update={"text": text}), self._tuned(index, setup, then.plan.batch_size, left)
 
         kept = self._kept_sizes(index, text)
-        recipe = with_defaults(with_values(recipe, kept), setup.corpus.train, self.ranks.count)
+        recipe = with_values(recipe, kept)
+        batch_given = any(getattr(recipe.training, key) for key in BATCH_KEYS)
+        recipe = with_defaults(recipe, setup.corpus.train, self.ranks.count)
         setup, place = replace(setup, recipe=recipe), partial(self._placed, index, previous, text)
-        plan, pace, ready = self._sized(index, setup, place)
+        plan, pace, ready = self._sized(index, setup, place, batch_given)
         plan = with_warm_up(plan, setup, self._asked[self._current : index], checkpoint)
         if then and "training.steps" in kept:
             pace = then.pace
@@ -174,7 +177,9 @@ class Planner:
             kept |= dict.fromkeys(LENGTH) | {"training.steps": then.plan.length}
         return kept
 
-    def _sized(self, index: int, setup: Setup, place: Callable[[Plan], Plan]) -> tuple[Plan, Pace | None, Ready]:
+    def _sized(
+        self, index: int, setup: Setup, place: Callable[[Plan], Plan], batch_given: bool
+    ) -> tuple[Plan, Pace | None, Ready]:
         recipe, checkpoint = setup.recipe, self.decision.checkpoint if index == self._current else None
         assert recipe.training.batch_size
         if not (duration := recipe.training.duration):
@@ -183,7 +188,7 @@ class Planner:
             self._require_room(plan, checkpoint)
             return plan, None, self._tuned(index, setup, plan.batch_size, left if index == self._current else 0)
         ready = self._tuned(index, setup, recipe.training.batch_size, None)
-        plan, pace = plan_duration(setup, ready.feed, ready.updater)
+        plan, pace = plan_duration(setup, ready.feed, ready.updater, batch_given)
         if checkpoint:
             progress = checkpoint.progress
             if (seconds := duration - progress.seconds + progress.seconds_before_phase) <= 0:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from mlmkit.recipe import Recipe
 from mlmkit.training.feed import Feed
 from mlmkit.training.pace import Pace, time_trial
-from mlmkit.training.plan import Plan, editable, ending_at, fewest_steps, shortest_plan
+from mlmkit.training.plan import DEFAULT_UPDATES, Plan, editable, ending_at, fewest_steps, shortest_plan
 from mlmkit.training.setup import Setup
 from mlmkit.training.update import Updater
 
@@ -23,23 +23,28 @@ _LEAST_SECONDS_BETWEEN_CHECKS = 2
 _TOLERANCE = 0.015
 
 
-def plan_duration(setup: Setup, feed: Feed, updater: Updater) -> tuple[Plan, Pace]:
-    """The plan for a recipe `with_defaults` that has a duration. A batch too large for the time is lowered."""
+def plan_duration(setup: Setup, feed: Feed, updater: Updater, batch_given: bool) -> tuple[Plan, Pace]:
+    """The plan for a recipe `with_defaults` that has a duration. A batch too large for the time is lowered.
+
+    A default batch, unlike a given one, is sized as it is for any other length.
+    """
     recipe = editable(setup.recipe)
     duration, batch_size = recipe.training.duration, recipe.training.batch_size
     assert duration and batch_size
     budget = min(_MOST_TRIAL_SECONDS, _TRIAL_SHARE * duration)
     log.info("Timing a few updates, to see how many fit the duration. This takes under a minute.")
     pace, _ = time_trial(setup, feed, updater, batch_size, budget)
-    # Where the optimizer would then take most of the time, a few updates less will do.
-    room = max(duration / _ENOUGH_UPDATES, min(2 * pace.step_seconds, duration / _LEAST_UPDATES)) - pace.step_seconds
-    if (fitting := max(1, math.floor(room / pace.sequence_seconds))) < batch_size:
+    updates = _ENOUGH_UPDATES if batch_given else DEFAULT_UPDATES
+    # Where the optimizer would then take most of the time, fewer updates will do.
+    room = max(duration / updates, min(2 * pace.step_seconds, duration / _LEAST_UPDATES)) - pace.step_seconds
+    fitting = min(batch_size, max(1, math.floor(room / pace.sequence_seconds)))
+    if batch_given and fitting < batch_size:
         log.warning(
             "An update of %s sequences takes about %.3g s here, too long for this duration, so updates have %s. "
             "To keep the batch, give a longer training.duration, or training.steps.",
             *(f"{batch_size:,}", pace.update_seconds(batch_size), f"{fitting:,}"),
         )
-        recipe.training.batch_size = fitting
+    recipe.training.batch_size = fitting
     return _nearest_plan(recipe, pace, duration), pace
 
 

@@ -10,8 +10,9 @@ from mlmkit.corpus import Sequences
 from mlmkit.recipe import Recipe
 from mlmkit.recipe.schema import SCHEDULE_KEYS, Optimizer, Training
 
+# The default batch is small enough for this many updates.
+DEFAULT_UPDATES = 100
 _RAMP_START = 1 / 8
-_LEAST_UPDATES = 100
 _MOST_STEPS = 2**40
 _SCHEDULE = set(SCHEDULE_KEYS)
 # New weights have far to go, and while they train alone a high rate harms nothing that the model knows.
@@ -128,7 +129,7 @@ def with_defaults(recipe: Recipe, data: Sequences, ranks: int) -> Recipe:
         training.batch_size = training.batch_size_per_rank * ranks
     elif not training.batch_size:
         sequences = _sequences_asked(training, data) or 3 * len(data)
-        training.batch_size = max(1, min(32 if continued else 256, len(data), sequences // _LEAST_UPDATES))
+        training.batch_size = max(1, min(32 if continued else 256, len(data), sequences // DEFAULT_UPDATES))
     training.batch_tokens = training.batch_size_per_rank = None
     return recipe
 

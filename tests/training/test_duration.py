@@ -59,3 +59,10 @@ def test_a_batch_that_would_take_minutes_is_planned_in_under_one(tiny, clock, ca
         planned_by[0] - clock.start < 60 and "Timing a few updates" in caplog.text and "so updates have" in caplog.text
     )
     assert results["seconds"] == pytest.approx(120, rel=0.05) and results["step"] >= 15
+
+
+def test_a_default_batch_leaves_room_for_a_hundred_updates_with_no_warning(tiny, clock, caplog):
+    recipe = timed_recipe(tiny, "training.batch_size=null", "training.duration=5m")
+    results = train(recipe)
+    assert 95 <= results["step"] <= 125 and "so updates have" not in caplog.text
+    assert results["seconds"] == pytest.approx(300, rel=0.05)

@@ -11,6 +11,8 @@ from mlmkit import MlmkitError, load_recipe, train
 from mlmkit.cli.arguments import read_recipe
 from mlmkit.recipe import bundled_recipes
 from mlmkit.run.folder import RunFolder
+from mlmkit.vocab import save_tokenizer
+from tests.models import tiny_model
 from tests.runs import ROOT, TINY, contents, curve, same_weights, stopped
 
 
@@ -67,6 +69,23 @@ def test_an_inherited_value_is_kept_but_a_dropped_override_is_a_difference(prose
         train(load_recipe("roberta-base", values, ["seed=5"]))
     assert train(load_recipe("fast", values, ["seed=5"]))["step"] == 4
     assert load_recipe(tmp_path / "run/recipe.yaml").optimizer.name == "muon"
+
+
+def test_a_run_keeps_a_length_and_a_batch_that_its_bundled_recipe_no_longer_names(
+    prose, small_tokenizer, tmp_path, monkeypatch, said
+):
+    tiny_model("roberta", small_tokenizer).save_pretrained(tmp_path / "start")
+    save_tokenizer(small_tokenizer, tmp_path / "start")
+    values = {"model.pretrained": str(tmp_path / "start"), "output_dir": tmp_path / "run"}
+    values["data"] = {"train": str(prose), "max_length": 32}
+    (tmp_path / "domain-adaptation.yaml").write_text("optimizer: {lr: 5e-4}\ntraining: {steps: 4, batch_size: 50}\n")
+    with monkeypatch.context() as patch:
+        patch.setattr("mlmkit.recipe.load.BUNDLED", tmp_path)
+        stopped(load_recipe("domain-adaptation", values), 2)
+    assert train(load_recipe("domain-adaptation", values))["step"] == 4
+    stored = load_recipe(tmp_path / "run/recipe.yaml")
+    assert (stored.optimizer.lr, stored.training.batch_size, stored.data.join) == (5e-4, 50, False)
+    assert said.text.count("keeps the values") == 1
 
 
 @pytest.mark.parametrize("reads_less", [False, True])

@@ -60,7 +60,7 @@ def sizes():
 
 def repeats():
     """About 50 passes over a corpus of 20,000 tokens."""
-    data = {"train": {"path": str(DATA / "wikipedia"), "max_tokens": 30_000}, "holdout": 0.3}
+    data = {"train": {"path": str(DATA / "comments.tsv"), "column": 0, "max_tokens": 30_000}, "holdout": 0.3}
     common = [shape(128, 2), {"data": data, "training.tokens": 1e6}]
     no_dropout = {f"model.config.{place}_dropout": 0.0 for place in ("embedding", "attention", "mlp")}
     return {

@@ -14,7 +14,7 @@ import transformers
 from transformers import DataCollatorForLanguageModeling, PrinterCallback, Trainer, TrainingArguments
 
 from mlmkit.corpus import prepare
-from mlmkit.model.build import new_model
+from mlmkit.model.build import load_model, new_model
 from mlmkit.model.fast.linear import has_bf16
 from mlmkit.run import recipe_tokenizer
 
@@ -29,10 +29,11 @@ def in_new_process(function, *arguments):
 
 
 def ingredients(recipe):
-    """The tokenizer, the corpus, and the model as transformers initialises it."""
+    """The tokenizer, the corpus, and the model as transformers initialises or loads it."""
     tokenizer = recipe_tokenizer(recipe)
     torch.manual_seed(recipe.seed)
-    model = new_model(recipe.model, tokenizer, recipe.data.max_length)
+    name = recipe.model.pretrained
+    model = load_model(name) if name else new_model(recipe.model, tokenizer, recipe.data.max_length)
     return tokenizer, prepare(recipe.data, tokenizer, recipe.masking), model
 
 

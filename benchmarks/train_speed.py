@@ -76,7 +76,7 @@ def gpu_cases():
         "bert-natural": Case(bert, 256, 5, 20, GROUPED, accumulation=4),
         "roberta-full": Case(roberta | full, 64, 10, 40, ("Trainer", "compiled")),
         "roberta-natural": Case(roberta, 256, 5, 20, GROUPED, accumulation=4),
-        "modernbert-1024": Case(modern | full | {"data.max_length": 1024}, 32, 10, 40),
+        "modernbert-1024": Case(modern | full | {"data.max_length": 1024}, 64, 5, 20, accumulation=2),
     }
 
 

@@ -6,6 +6,7 @@ Autograd needs a real device, so the backward pass is not traced here.
 
 import gc
 import os
+import re
 import sys
 from functools import partial
 
@@ -33,8 +34,8 @@ def trace(kind, tokenizer):
         lm = MaskedLM(model, tokenizer.pad_token_id).train()
         lm.tune(Tuning(ForwardPath.PACKED, torch.bfloat16, compiled=True))
         loss = lm(batch.to(lm.device))
-    kernels = sum("_flash_attention_forward" in graph.code for graph in counter.graphs)
-    return f"a {loss.dtype} loss on {loss.device}, through {kernels} graphs with flash attention"
+    kernels = sum(bool(re.search("_flash_attention_forward|window_attention", graph.code)) for graph in counter.graphs)
+    return f"a {loss.dtype} loss on {loss.device}, through {kernels} graphs with a packed kernel"
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Run with `make test-gpu`. These need a CUDA GPU with flash attention, and no network."""
 
+import gc
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -12,6 +14,7 @@ from mlmkit.model.fast.memory import Workload, estimate_tokens, shrink_to_fit
 from mlmkit.training.update import Updater
 from tests.models import PACKED, chosen, our_loss, some_examples, stock_loss, tiny_model, tuned, with_gradients
 from tests.runs import At, curve, stop_at
+from tests.window_kernels import largest_error
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 0), reason="needs an Ampere or later GPU"
@@ -42,6 +45,14 @@ def test_the_kernel_honours_the_window_and_dropout(window):
     torch.testing.assert_close(plain, exact, atol=0.03, rtol=0)
     assert (plain - dropped).abs().mean() > 0.05
     torch.testing.assert_close(dropped.view(copies, length, 2, 16).mean(0), exact[:length], atol=0.07, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("lengths", "window", "size"), [([1024, 1, 64, 7, 517], 64, 64), ([130, 65], 3, 16), ([300, 1, 129], None, 64)]
+)
+def test_the_window_kernels_are_dense_attention(lengths, window, size, dtype):
+    assert largest_error(lengths, window, size, dtype, "cuda") < 0.01
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -110,8 +121,11 @@ def test_a_micro_batch_that_does_not_fit_is_shrunk(max_length, small_tokenizer, 
     model = tiny_model("bert", small_tokenizer, hidden_size=768, num_attention_heads=12, intermediate_size=3072).cuda()
     lm, workload = tuned(model, small_tokenizer, dtype=torch.bfloat16), Workload(small_tokenizer, max_length, 0.2)
     tokens = estimate_tokens(lm, workload)
-    # The trial keeps a twentieth of the card spare, which leaves it a gigabyte.
-    torch.cuda.set_per_process_memory_fraction(0.05 + 2**30 / torch.cuda.mem_get_info()[1])
+    # The trial keeps a twentieth of the card spare, which leaves it a gigabyte beside what earlier tests still hold.
+    gc.collect()
+    torch.cuda.empty_cache()
+    allowed = 2**30 + torch.cuda.memory_reserved()
+    torch.cuda.set_per_process_memory_fraction(0.05 + allowed / torch.cuda.mem_get_info()[1])
     request.addfinalizer(lambda: torch.cuda.set_per_process_memory_fraction(1.0))
     assert max_length < shrink_to_fit(lm, workload, tokens, 10**6) < tokens
 

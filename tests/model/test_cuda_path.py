@@ -122,6 +122,13 @@ def test_it_compiles_without_breaks_and_never_again(kind, checkpointed, small_to
     assert [counter.frame_count] == graphs and counter.frame_count > lm.model.config.num_hidden_layers
 
 
+def test_the_window_kernels_are_dense_attention_in_tritons_interpreter(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    output = finish(start(sys.executable, "-m", "tests.window_kernels"))
+    assert 0 < float(output.rpartition("largest error: ")[2].split()[0]) < 2e-3
+
+
 class Reads(TorchDispatchMode):
     """Notes the operators that would make the host wait for a GPU: their result, or its shape, is in the data."""
 
@@ -153,7 +160,7 @@ def test_an_update_reads_no_value_back(kind, path, small_tokenizer, as_on_a_gpu)
 @pytest.mark.parametrize(("kind", "layer_count"), [("bert", 2), ("roberta", 2), ("modernbert", 3)])
 def test_the_whole_forward_pass_traces_on_fake_cuda_tensors(kind, layer_count, small_tokenizer_folder):
     output = finish(start(sys.executable, "-m", "tests.fake_cuda", kind, small_tokenizer_folder))
-    assert f"a torch.float32 loss on cuda:0, through {layer_count} graphs with flash attention" in output
+    assert f"a torch.float32 loss on cuda:0, through {layer_count} graphs with a packed kernel" in output
 
 
 def test_the_kernel_call_traces_on_fake_cuda_tensors():

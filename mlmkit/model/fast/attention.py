@@ -9,6 +9,7 @@ from transformers import AttentionInterface
 
 from mlmkit.model.fast.batch import Segments
 from mlmkit.model.fast.cpu_attention import grouped_attention
+from mlmkit.model.fast.window_attention import HEAD_SIZES, uses_triton, window_attention
 
 PACKED = "mlmkit_packed"
 
@@ -51,7 +52,22 @@ def flash_attention(
     )[0]
 
 
-KERNELS: dict[str, Kernel] = {"cuda": flash_attention, "cpu": grouped_attention}
+def _cuda_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Segments,
+    keys: Segments,
+    scale: float,
+    dropout: float,
+    window: int | None,
+) -> Tensor:
+    if uses_triton(value) and queries.bounds is keys.bounds and not dropout and value.shape[2] in HEAD_SIZES:
+        return window_attention(query.to(value.dtype), key.to(value.dtype), value, *keys, scale, window)[0]
+    return flash_attention(query, key, value, queries, keys, scale, dropout, window)
+
+
+KERNELS: dict[str, Kernel] = {"cuda": _cuda_attention, "cpu": grouped_attention}
 
 
 def attend(

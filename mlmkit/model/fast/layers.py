@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import GELUActivation
 
 from mlmkit.model.fast.attention import attend
 from mlmkit.model.fast.batch import Segments
+from mlmkit.model.fast.joined_grads import GatedGelu, RotatedQkv
 from mlmkit.model.fast.linear import linear
 from mlmkit.model.fast.rotary import rotate
 from mlmkit.model.fast.weights import Operands
+from mlmkit.model.fast.window_attention import HEAD_SIZES, uses_triton
 
 
 class Targets(NamedTuple):
@@ -70,10 +73,14 @@ def _modernbert(
     window = None if attention.sliding_window is None else attention.sliding_window - 1
     # A window is measured from a query's place in its sequence, so under one all queries have to stay.
     few = last if window is None else None
-    query, key, value = _project(layer.attn_norm(hidden), qkv, attention.head_dim, few)
     cos, sin = (table.view(-1, attention.head_dim) for table in angles)
-    key = rotate(key, cos, sin)
-    query = rotate(query, cos[few.positions], sin[few.positions]) if few else rotate(query, cos, sin)
+    if uses_triton(hidden) and not few and attention.head_dim in HEAD_SIZES:
+        joined = linear(layer.attn_norm(hidden), *qkv).unflatten(1, (3, -1, attention.head_dim))
+        query, key, value = RotatedQkv.apply(joined, cos, sin)
+    else:
+        query, key, value = _project(layer.attn_norm(hidden), qkv, attention.head_dim, few)
+        key = rotate(key, cos, sin)
+        query = rotate(query, cos[few.positions], sin[few.positions]) if few else rotate(query, cos, sin)
     dropout = attention.out_drop.p if attention.attention_dropout and attention.out_drop.training else 0.0
     scale = attention.head_dim**-0.5
     context = attend(query, key, value, few.segments if few else tokens, tokens, scale, dropout, window).flatten(1)
@@ -81,8 +88,14 @@ def _modernbert(
         hidden = hidden.index_select(0, last.positions)
         context = context if few else context.index_select(0, last.positions)
     hidden = hidden + attention.out_drop(linear(context, *out))
-    input, gate = linear(layer.mlp_norm(hidden), *up).chunk(2, -1)
-    return hidden + linear(mlp.drop(mlp.act(input) * gate), *down)
+    return hidden + linear(mlp.drop(_gated(mlp.act, linear(layer.mlp_norm(hidden), *up))), *down)
+
+
+def _gated(activation: nn.Module, joined: Tensor) -> Tensor:
+    if uses_triton(joined) and isinstance(activation, GELUActivation):
+        return GatedGelu.apply(joined)
+    input, gate = joined.chunk(2, -1)
+    return activation(input) * gate
 
 
 def _project(hidden: Tensor, qkv: Operands, head_size: int, few: Targets | None) -> list[Tensor]:

@@ -52,22 +52,7 @@ def flash_attention(
     )[0]
 
 
-def _cuda_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    queries: Segments,
-    keys: Segments,
-    scale: float,
-    dropout: float,
-    window: int | None,
-) -> Tensor:
-    if uses_triton(value) and queries.bounds is keys.bounds and not dropout and value.shape[2] in HEAD_SIZES:
-        return window_attention(query.to(value.dtype), key.to(value.dtype), value, *keys, scale, window)[0]
-    return flash_attention(query, key, value, queries, keys, scale, dropout, window)
-
-
-KERNELS: dict[str, Kernel] = {"cuda": _cuda_attention, "cpu": grouped_attention}
+KERNELS: dict[str, Kernel] = {"cuda": flash_attention, "cpu": grouped_attention}
 
 
 def attend(
@@ -81,6 +66,8 @@ def attend(
     window: int | None,
 ) -> Tensor:
     """Packed attention by the device's kernel. The arguments are those of `flash_attention`."""
+    if uses_triton(value) and queries.bounds is keys.bounds and not dropout and value.shape[2] in HEAD_SIZES:
+        return window_attention(query.to(value.dtype), key.to(value.dtype), value, *keys, scale, window)[0]
     return KERNELS[value.device.type](query, key, value, queries, keys, scale, dropout, window)
 
 
